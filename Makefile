@@ -47,7 +47,7 @@ benchmark-training benchmark-prediction benchmark-preset: benchmark-%: .venv/has
 	$(BIN)/python benchmarks/$*.py
 
 benchmark-blocks benchmark-checks benchmark-data_sets benchmark-designing benchmark-ideas benchmark-instances benchmark-kills benchmark-memory benchmark-methods \
-		benchmark-partial_labels benchmark-pretraining benchmark-ranks benchmark-reporting benchmark-scaling benchmark-tasks: benchmark-%: .venv/has-dev
+		benchmark-partial_labels benchmark-pretraining benchmark-ranks benchmark-reporting benchmark-scaling benchmark-shortcuts benchmark-tasks: benchmark-%: .venv/has-dev
 	$(BIN)/python benchmarks/$*.py
 
 benchmark-gpu: .venv/has-dev .peers/has-peers

@@ -24,5 +24,5 @@ def test_only_large_images_get_wide_windows(toy_run):
     model = segwright.load(toy_run)
     patch = model.preprocessor.plan.patch
     assert model.sliding_window(tuple(2 * size for size in patch), Options()).window == patch
-    windows = model.sliding_window(tuple(5 * size for size in patch), Options())
+    windows = model.sliding_window(tuple(5 * size for size in patch), Options(tta="mirror"))
     assert list(map(len, windows.corners)) == [3, 3, 3]

@@ -35,3 +35,17 @@ def test_tiles_from_slabs_cover_the_whole_result_once(axes, name, rows):
         for box, tile in resize.tiles(values.split(rows, 1)):
             result[:, *box.slices] += tile
     torch.testing.assert_close(result, resize.values(values))
+
+
+@given(AXES, st.sampled_from(["smooth", "linear", "nearest"]))
+def test_tiles_that_are_left_out_depend_on_no_selected_voxel(axes, name):
+    old, new = zip(*axes, strict=True)
+    resize = Resize(old, new, (name,) * len(old))
+    values = (torch.rand(1, *old, generator=torch.Generator().manual_seed(0)) > 0.99).float()
+    result = torch.zeros(1, *new)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(resampling, "_CPU_TILE_VALUES", 3000)
+        for box, tile in resize.tiles(values.split(3, 1), select=lambda part: part[0]):
+            result[:, *box.slices] += tile
+    torch.testing.assert_close(result, resize.values(values))
+    assert not list(resize.tiles([0 * values], select=lambda part: part[0]))

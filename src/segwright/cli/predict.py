@@ -5,6 +5,7 @@ from pathlib import Path
 from typer import Argument, Context, Option
 
 from segwright.cli import options
+from segwright.cli.imports import uncollected_imports
 from segwright.errors import InputError
 
 
@@ -41,7 +42,8 @@ def predict(
     device: str = options.DEVICE,
 ) -> None:
     """Write a mask for each image, on its own grid, or a table of counts, boxes or classes."""
-    from segwright.api import predict as prediction
+    with uncollected_imports():
+        from segwright.api import predict as prediction
 
     chosen = folds.replace(",", " ").split()
     stray = [path.name for path in inputs if path.name.isdecimal() and not path.exists()]

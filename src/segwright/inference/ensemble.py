@@ -16,7 +16,8 @@ from segwright.inference.options import Options
 from segwright.inference.prediction import OutputSpec
 from segwright.inference.sliding_window import SlidingWindow, WindowNetwork
 from segwright.inference.sources import Source
-from segwright.inference.tta import combine_passes, enable_dropout, find_dropouts
+from segwright.inference.tiling import measure_doubt
+from segwright.inference.tta import append_moments, combine_passes, enable_dropout, find_dropouts
 from segwright.networks.architecture import Architecture
 from segwright.networks.freezing import freeze
 from segwright.networks.modules import list_outputs
@@ -52,8 +53,17 @@ class Ensemble:
         members = range(len(self.weights))
         generators = [torch.Generator(self.device).manual_seed(torch_seed(0, seed, index)) for index in members]
 
+        def load_network(index: int) -> nn.Module:
+            return self.load(index, options.settings.batch_statistics, keep_others=options.budget.keeps_all_networks)
+
+        def draft(index: int, tile: Tensor) -> tuple[Tensor, Tensor]:
+            network = load_network(index)
+            scores = self.apply_head(network, self._compute_features(network, tile[None])[0])
+            doubt = measure_doubt(scores, sigmoid=self.outputs.is_sigmoid)
+            return append_moments(scores[None], self.outputs)[0] if options.uncertainty else scores, doubt
+
         def load_member(index: int) -> WindowNetwork:
-            network = self.load(index, options.settings.batch_statistics, keep_others=options.budget.keeps_all_networks)
+            network = load_network(index)
 
             def predict_all_passes(batch: Tensor) -> Tensor:
                 score = partial(self._score, network)
@@ -64,7 +74,7 @@ class Ensemble:
                 return predict_all_passes, lambda scores: scores
             return partial(self._compute_features, network), partial(self.apply_head, network)
 
-        return windows.predict(load_member, image, options.budget)
+        return windows.predict(load_member, image, options.budget, options.on_progress, draft)
 
     def check_options(self, options: Options) -> None:
         """Raise an `InputError` for options that these networks do not support."""

@@ -18,6 +18,8 @@ from segwright.errors import InputError
 from segwright.inference.model import Model
 from segwright.inference.options import UNCERTAINTY_MAPS, MemoryBudget, Options
 from segwright.inference.sliding_window import SlidingWindow
+from segwright.inference.tiling import COPIES_OF_DRAFT_SCORES, max_tile_voxels
+from segwright.networks.architecture import round_up_shape
 from segwright.volumes.formats.header import get_header
 from segwright.volumes.formats.picture import PictureHeader
 from segwright.volumes.reading import read
@@ -107,8 +109,14 @@ def batch_bytes(model: Model, sliding_window: SlidingWindow) -> float:
     """Return the bytes of host memory that one batch of windows takes."""
     largest = model.preprocessor.largest_window(sliding_window.shape)
     voxels = max(sliding_window.batch_size * math.prod(sliding_window.window), math.prod(largest))
+    if sliding_window.tiling:  # a crop of the image may have fewer tiles, and so larger ones
+        architecture = model.ensemble.architecture
+        whole = math.prod(round_up_shape(tuple(map(max, sliding_window.shape, largest)), architecture.divisor))
+        voxels = max(voxels, min(whole, max_tile_voxels(architecture)))
     activations = model.ensemble.architecture.activations_per_voxel if model.device.type == "cpu" else 0
     scores = sliding_window.channels * _COPIES_OF_WINDOW_SCORES if sliding_window.transforms else 0
+    if sliding_window.tiling and model.device.type == "cpu":
+        scores = max(scores, sliding_window.channels * COPIES_OF_DRAFT_SCORES)
     return 4 * voxels * (activations + scores)
 
 
@@ -194,7 +202,7 @@ def _copies_in_decoding(file: Volume) -> float:
         return 1 + 16 / dtype.itemsize  # it is decoded as floats
     is_direct = hasattr(file.header, "get_data_dtype") and file.header.get_data_dtype() == dtype
     finite_masks = 2 / dtype.itemsize if dtype.kind == "f" else 0
-    return max(1 + finite_masks, 1 if is_direct else 2.25)
+    return max(1 + finite_masks, 2 if is_direct else 2.25)  # a compressed file is held beside its voxels
 
 
 def _mask_bytes_per_voxel(labels: LabelScheme) -> int:

@@ -19,6 +19,7 @@ from segwright.inference.preprocessor import Image, LoadedImage, Preprocessor
 from segwright.inference.sliding_window import SlidingWindow
 from segwright.inference.sources import Source, pad_source, tensor_source
 from segwright.inference.task import TaskPrediction
+from segwright.inference.tiling import max_tile_voxels, plan_tiling
 from segwright.inference.tta import list_transforms
 from segwright.networks.architecture import round_up_shape
 from segwright.preprocessing.inverse import InverseTransform
@@ -104,7 +105,8 @@ class Model:
         if self.submodels:
             scores = self._average_submodels(image, options)
         else:
-            values, inverse = self._preprocess(image, options)
+            values, inverse = self._preprocess(image, options.for_part(0, 2))
+            options = options.for_part(1, 2) if self.first_stage else options
             slabs = self.predict_slabs(values, inverse.resize.new, options)
             are_logits = self.ensemble.averages_logits and options.is_additive
             scores = BlendedScores(slabs, inverse, image.volume, options, are_logits)
@@ -146,8 +148,9 @@ class Model:
             if transforms[-1].swaps and not outputs.can_swap_yx:
                 raise InputError(f"tta {options.tta} swaps y and x, along which this model's outputs differ. Give 4.")
         pads = options.settings.pads(dims)
-        return SlidingWindow(
-            shape=tuple(length + sum(pad) for length, pad in zip(shape, pads, strict=True)),
+        padded = tuple(length + sum(pad) for length, pad in zip(shape, pads, strict=True))
+        windows = SlidingWindow(
+            shape=padded,
             region=(region or Box.of(shape)).moved(tuple(before for before, _ in pads)),
             window=window,
             stride=stride,
@@ -158,6 +161,14 @@ class Model:
             members=len(self.ensemble.weights),
             device=self.device,
         )
+        if not (planned.drafted_window and outputs.classes and options.allows_draft):
+            return windows
+        architecture = self.ensemble.architecture
+        tiling = plan_tiling(padded, planned.drafted_window, architecture.divisor, max_tile_voxels(architecture))
+        if tiling is None:
+            return windows
+        tiling = replace(tiling, mirror_axes=planned.tile_mirror_axes)
+        return replace(windows, window=planned.drafted_window, stride=None, tiling=tiling)
 
     def check_options(self, options: Options) -> None:
         """Raise an `InputError` for options that this model does not support for any image."""
@@ -209,7 +220,8 @@ class Model:
     def _preprocess(self, image: LoadedImage, options: Options) -> tuple[Tensor, InverseTransform]:
         if self.first_stage is None:
             return image.preprocessed or self.preprocessor.preprocess(image)
-        mask = self.first_stage.predict_case(image, Options(tta=options.tta, budget=options.budget)).mask
+        first_options = Options(tta=options.tta, budget=options.budget, on_progress=options.on_progress)
+        mask = self.first_stage.predict_case(image, first_options).mask
         assert mask
         return self.preprocessor.preprocess(image, mask.holding(self.labels.to_classes(mask.array)))
 
@@ -221,6 +233,7 @@ class Model:
         for index, model in enumerate(self.submodels):
             volume = model.preprocessor.reading.order_channels(image.volume, image.name)
             ordered = LoadedImage(volume, image.name, None if index else image.preprocessed)
-            prediction = replace(model, postprocessing=()).predict_case(ordered, with_probabilities)
+            part = with_probabilities.for_part(index, len(self.submodels))
+            prediction = replace(model, postprocessing=()).predict_case(ordered, part)
             mean += prediction.maps.pop("probabilities").array / len(self.submodels)
         return BlendedScores(torch.from_numpy(mean).split(1, 1), identity_transform(shape), image.volume, options)

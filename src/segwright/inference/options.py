@@ -1,8 +1,8 @@
 """The options of a prediction, and how it trades memory for speed."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -81,6 +81,10 @@ class MemoryBudget:
     workers: int = 1
 
 
+def ignore_progress(done: float) -> None:
+    """Do nothing with a report of progress."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """How to predict, and which outputs to compute besides the task's default outputs."""
@@ -94,6 +98,8 @@ class Options:
     confidence: bool = False
     settings: PredictionSettings = field(default_factory=PredictionSettings)
     budget: MemoryBudget = field(default_factory=MemoryBudget)
+    on_progress: Callable[[float], None] = field(default=ignore_progress, compare=False)
+    """Called with the fraction of the windows that is done, from 0 to 1."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tta", str(self.tta).lower())
@@ -109,6 +115,17 @@ class Options:
     def is_additive(self) -> bool:
         """Whether each pass is at most mirrored, and only needs adding to the others."""
         return not self.tta.isdecimal() and self.combine == "mean" and self.repeats == 1 and not self.uncertainty
+
+    @property
+    def allows_draft(self) -> bool:
+        """Whether no option asks for particular windows, or for several passes over every voxel."""
+        settings = self.settings
+        sets_windows = settings.window or settings.stride or settings.batch_statistics
+        return not sets_windows and settings.blending == "gaussian" and self.combine == "mean" and self.repeats == 1
+
+    def for_part(self, index: int, count: int) -> "Options":
+        """Return the options for one of `count` equal parts of the work, whose progress counts towards the whole."""
+        return replace(self, on_progress=lambda done: self.on_progress((index + done) / count))
 
 
 def list_prediction_settings() -> dict[str, FieldInfo]:

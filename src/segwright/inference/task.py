@@ -117,7 +117,10 @@ class TaskPrediction:
 
         maps = allocate_maps(scores, outputs) if options.probabilities or options.uncertainty else None
         slabs = map(measure, scores.slabs)
-        mask = self.labels.to_values(scores.inverse.restore(slabs, lambda x: decide_tile(x[: outputs.channels]), maps))
+        is_convex = type(self).decide is TaskPrediction.decide
+        classes = scores.inverse.restore(slabs, lambda x: decide_tile(x[: outputs.channels]), maps, is_convex=is_convex)
+        mask = self.labels.to_values(classes)
+        del classes
         typical = self.data.typical if self.data else None
         return Prediction(
             mask=scores.image.holding(mask[None]),

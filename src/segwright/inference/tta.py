@@ -70,11 +70,16 @@ def combine_passes(
             scores = outputs.reorient(scores, transform)
         votes = votes + (~scores.isnan() if outputs.reorient else 1)  # at least 1, from the identity
         if options.uncertainty:
-            entropy = _entropy(scores.movedim(1, 0), sigmoid=outputs.is_sigmoid)
-            scores = torch.cat([scores, scores**2, entropy[:, None]], 1)
+            scores = append_moments(scores, outputs)
         result = scores if result is None else _COMBINERS[options.combine](result, scores)
     assert result is not None
     return result / votes if options.combine == "mean" else result
+
+
+def append_moments(scores: Tensor, outputs: OutputSpec) -> Tensor:
+    """Return a batch's scores, followed by their squares and their entropy."""
+    entropy = _entropy(scores.movedim(1, 0), sigmoid=outputs.is_sigmoid)
+    return torch.cat([scores, scores**2, entropy[:, None]], 1)
 
 
 def compute_uncertainty(moments: Tensor, *, sigmoid: bool) -> Tensor:

@@ -28,6 +28,10 @@ class WindowPlan:
     """None if the windows overlap by half."""
     flops: float = 0
     """The cost of one network on the whole image."""
+    drafted_window: Shape | None = None
+    """If a draft may stand in for windows, the size of those windows, which overlap by half."""
+    tile_mirror_axes: tuple[int, ...] = ()
+    """The axes along which a whole draft may be mirrored: the windows' axes, and at least one that training had."""
 
 
 def window_starts(length: int, window: int, step: float = _STEP) -> list[int]:
@@ -63,13 +67,15 @@ def plan_windows(shape: Shape, plan: Plan, data: DataProfile, tta: str, device: 
     window = plan.patch if is_fixed else stretch_patch(shape, plan.patch, architecture.divisor)
     stride = None
     flops = _count_windows(shape, window) * architecture.cost(window).flops
-    axes = () if tta == "none" else tuple(sorted(plan.augmentation.mirror_axes))
+    trained_axes = tuple(sorted(plan.augmentation.mirror_axes))
+    axes = () if tta == "none" else trained_axes
     while tta == "auto" and axes and flops * 2 ** len(axes) > _MAX_AUTO_TTA_FLOPS[device.type]:
         axes = axes[1:]
+    drafted_window = window if plan.wide_windows and not is_fixed and tta == "auto" else None
     if not is_fixed and _uses_wide_windows(shape, plan):  # after mirroring is chosen, or it would use up the saving
         window, stride = plan_wide_windows(shape, plan.patch, architecture.divisor)
         flops = _count_windows(shape, window, stride) * architecture.cost(window).flops
-    return WindowPlan(window, axes, stride, flops * 2 ** len(axes))
+    return WindowPlan(window, axes, stride, flops * 2 ** len(axes), drafted_window, axes or trained_axes[-1:])
 
 
 def largest_window(shape: Shape, plan: Plan, divisor: Shape) -> Shape:

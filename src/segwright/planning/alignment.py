@@ -11,8 +11,8 @@ from itertools import combinations_with_replacement
 from typing import Self
 
 import numpy as np
+import scipy
 import torch
-from scipy import fft
 from torch.nn.functional import interpolate
 
 from segwright.volumes.box import Array, Shape
@@ -75,6 +75,7 @@ def measure_alignment(image: Array, indices: Array, ignored: int | None = None) 
         return None
     outlines = np.zeros_like(edges)
     outlines[:, *points] = _orientations(normals[:, None])
+    fft = scipy.fft  # loaded on first use, since prediction needs none of it
     lengths = np.array([fft.next_fast_len(length) for length in grid])
     by_shift = fft.irfftn((fft.rfftn(outlines, lengths).conj() * fft.rfftn(edges, lengths)).sum(0), lengths)
     # Shifts onto uniform regions, such as the air around a body, would understate the deviation of chance fits.

@@ -101,7 +101,7 @@ def _plan_size(size: Size, fingerprint: Fingerprint, resources: Resources, setti
         f"budget trains well, with {'about ' if resources.speed else ''}{draft.steps} steps."
     )
     if task.allows_wide_windows and architecture.allows_wide_windows and "patch" not in choices.given:
-        choices.choose("wide_windows", True, "Large images are predicted in windows of twice the patch.")
+        choices.choose("wide_windows", True, "Large images are drafted in tiles, or predicted in wide windows.")
     else:
         choices.choose("wide_windows", False, "Images are predicted in windows of the patch's size.")
 

@@ -124,7 +124,7 @@ class _BlockSizer:
         grids = model.preprocessor.grids(self._files[0], images[0])
         self._resized = grids.network_shape(self._shape, images[0], math.inf)
         self._scale = np.divide(self._shape, self._resized)
-        self._window = model.sliding_window(self._resized, options).window * self._scale
+        self._window = model.sliding_window(self._resized, options).extent * self._scale
         weights = memory.weight_bytes(model) * (len(model.ensemble.weights) + 1.5)
         grain = max(getattr(file.voxels, "grain", 1) * file.voxels.dtype.itemsize for file in self._files)
         self._fixed_bytes = weights + grain * (_CHUNKS_IN_FLIGHT if grain < 2**24 else 3)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from threading import Event
 
@@ -27,7 +27,7 @@ from segwright.predictions.placement import require_safe_folder
 from segwright.predictions.request import Request
 from segwright.predictions.tables import format_rows, read_rows, write_confidence_table, write_result_table
 from segwright.reports.drawing import save_picture
-from segwright.reports.progress import track_items
+from segwright.reports.progress import show_progress
 from segwright.reports.tables import escape_formula
 from segwright.storage.origins import Origin, write_with_origin
 from segwright.volumes.reading import read
@@ -167,28 +167,30 @@ class Workload:
             shards = [self.whole[number::count] for number in range(count)]
             others_done = pool.map(self._predict_shard, others, shards[1:])
             try:
-                self._predict_shard(first, shards[0], track_items)
+                with show_progress() as report:
+                    self._predict_shard(first, shards[0], report)
                 list(others_done)  # re-raises any other worker's exception
             finally:
                 self._stop_event.set()
 
     def _predict_shard(
-        self, model: Model, cases: Sequence[str], show_progress: Callable[[Sequence[str]], Iterable[str]] = iter
+        self, model: Model, cases: Sequence[str], report: Callable[[str, float], None] = lambda title, done: None
     ) -> None:
         """Predict one worker's cases, recording errors. If memory allows, reads and writes overlap with the network."""
         next_read: Future[tuple[LoadedImage, Origin]] | None = None
         last_write: Future[None] | None = None
         with ThreadPoolExecutor(2) as pool:
-            for index, case in enumerate(show_progress(cases)):
+            for index, case in enumerate(cases):
                 if self._stop_event.is_set():
                     return
+                options = replace(self._options, on_progress=partial(report, case)).for_part(index, len(cases))
                 overlaps = self._options.budget.overlaps_io and index + 1 < len(cases)
                 reading = next_read or pool.submit(self._read, model, case)
                 wait([reading])
                 next_read = pool.submit(self._read, model, cases[index + 1]) if overlaps else None
                 try:
                     image, origin = reading.result()
-                    prediction = model.predict_case(image, self._options)
+                    prediction = model.predict_case(image, options)
                 except InputError as error:
                     self._request.faults.append(str(error))
                 else:

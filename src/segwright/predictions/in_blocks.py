@@ -17,7 +17,7 @@ from segwright.predictions.block_planning import plan_workers
 from segwright.predictions.destinations import Destination
 from segwright.predictions.request import Request
 from segwright.predictions.tables import write_rows
-from segwright.reports.progress import track_count
+from segwright.reports.progress import show_progress
 from segwright.storage.atomic import DISK_FULL_ERRNOS
 from segwright.volumes.box import Shape
 from segwright.volumes.formats.names import format_name
@@ -52,7 +52,10 @@ def predict_in_blocks(request: Request, case: str, job: BlockJob, destination: D
     log.info("%s: %s voxels, in %s, on %s.", name, format_shape(layout.shape), blocks, where)
 
     def run_stage(stage: Stage) -> None:
-        track_count(_run_stage(job, stage, submit, max_submitted), f"{name}, {stage.title}", len(stage.grid or ()))
+        total = len(stage.grid or ())
+        with show_progress() as report:
+            for count in _run_stage(job, stage, submit, max_submitted):
+                report(f"{name}, {stage.title}, {count:,} of {total:,}", count / total)
 
     try:
         with pool as submit, job.lock():

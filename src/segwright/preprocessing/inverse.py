@@ -81,14 +81,25 @@ class InverseTransform:
         is_flipped = np.isin(range(corners.shape[2]), self.orientation.flipped)
         return np.where(is_flipped, self.orientation.stored - corners[:, ::-1], corners)
 
-    def restore(self, slabs: Iterable[Tensor], decide: Callable[[Tensor], Tensor], kept: Array | None = None) -> Array:
+    def restore(
+        self,
+        slabs: Iterable[Tensor],
+        decide: Callable[[Tensor], Tensor],
+        kept: Array | None = None,
+        *,
+        is_convex: bool = False,
+    ) -> Array:
         """Return class indices on the input's grid, from consecutive slabs of channels-first scores on the network's.
 
         The scores are resampled and passed to `decide` tile by tile, to save memory at the input's resolution.
         To keep the scores, pass `kept`: a channels-first array of the input's size, in the network's orientation.
+        `is_convex` says that any weighted mean of background scores is background, which then needs no resampling.
         """
+        back = Resize(self.resize.new, self.resize.old, self.score_filters)
+        is_finer = math.prod(back.new) > math.prod(back.old)
+        skips_background = is_convex and is_finer and kept is None and "cubic" not in back.filters
         classes = np.zeros(self.orientation.shape, np.uint8)
-        for box, scores in Resize(self.resize.new, self.resize.old, self.score_filters).tiles(slabs):
+        for box, scores in back.tiles(slabs, select=decide if skips_background else None):
             region = box.moved(self.crop.start).slices
             if kept is not None:
                 kept[:, *region] = scores.cpu().numpy()

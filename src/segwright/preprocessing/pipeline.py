@@ -1,6 +1,8 @@
 """Turn an image into a network's input: reorient, crop, normalise and resample."""
 
-from functools import reduce
+import math
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Literal, Protocol
 
 import numpy as np
@@ -18,6 +20,8 @@ from segwright.volumes.volume import Volume
 
 CROP_MARGIN = 4
 """The margin in voxels that the `segwright` preprocessing keeps around its crop. `robust` keeps none."""
+_SLAB_VOXELS = 2**22
+_MIN_SLAB_ROWS = 8
 
 
 class PreprocessingSettings(Protocol):
@@ -55,13 +59,29 @@ def preprocess(
     scaling = []
     for index, normalisation in enumerate(plan.normalisation):  # one channel at a time, to save memory
         if measured:
-            channel = measured.normalise_channel(cropped, index, normalisation)
+            normalise = partial(measured.normalise_channel, index=index, normalisation=normalisation)
+            result[index] = _normalise_and_resize(cropped, normalise, resize)
             scaling.append((measured.levels[index].shift, measured.levels[index].scale))
         else:
             channel, shift_and_scale = normalise_channel(cropped[index], normalisation, cropped[index].flat[0])
             scaling.append(shift_and_scale)
-        result[index] = resize.values(channel[None])[0]
+            result[index] = resize.values(channel[None])[0]
     return result, InverseTransform(grids.orientation, crop, resize, scaling=scaling)
+
+
+def _normalise_and_resize(image: Array, normalise: Callable[[Array], Tensor], resize: Resize) -> Tensor:
+    """Return one channel on the network's grid. A large image whose planes shrink is never held whole as floats."""
+    depth, *plane = resize.old
+    rows = max(_SLAB_VOXELS // math.prod(plane), _MIN_SLAB_ROWS)
+    if depth <= rows or math.prod(plane) <= math.prod(resize.new[1:]):
+        return resize.values(normalise(image)[None])[0]
+    in_plane = Resize(resize.old[1:], resize.new[1:])
+    planes = torch.empty(depth, *in_plane.new)
+    for start in range(0, depth, rows):
+        halo = min(start, 1)  # a hot pixel is detected from its neighbours
+        slab = normalise(image[:, start - halo : start + rows + 1])
+        planes[start : start + rows] = in_plane.values(slab[halo : halo + rows])
+    return Resize(tuple(planes.shape), resize.new).values(planes[None])[0]
 
 
 def normalise_channel(

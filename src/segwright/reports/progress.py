@@ -1,43 +1,69 @@
 """Show progress: as a bar in a terminal, as an updating output in a notebook, and as occasional lines in a file."""
 
+import logging
 import math
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, Self
 
 from rich.console import Console
-from rich.markup import escape
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, track
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from segwright.engine.loop import Loop, Plugin
 from segwright.engine.protocols import Report
+from segwright.logs import log
 
 _REDRAW_SECONDS = 0.5
-_SECONDS_PER_LINE = 60
+_MIN_SECONDS_PER_LINE = 10
+_MAX_SECONDS_PER_LINE = 60
 
 
-def track_items(items: Sequence[str]) -> Iterable[str]:
-    """Return an iterable of the items that shows a bar, if there is a terminal."""
-    console = Console(stderr=True)
-    return track(items, "", console=console, transient=True) if console.is_terminal else items
+@contextmanager
+def show_progress() -> Iterator[Callable[[str, float], None]]:
+    """Yield a function that takes a title and the fraction of the work that is done, and shows them with the time left.
+
+    A terminal gets a bar. A log gets a line after ten seconds, and then ever fewer, down to one a minute.
+    """
+    console = Console(stderr=True, highlight=False, force_jupyter=False)
+    is_live = console.is_terminal and not in_notebook() and log.isEnabledFor(logging.INFO)
+    bar = Progress(BarColumn(24), TextColumn("{task.description}", markup=False), console=console, transient=True)
+    task = bar.add_task("", total=1)
+    clock = _Clock()
+    began = time.monotonic()
+    next_line_at = began + _MIN_SECONDS_PER_LINE
+
+    def update(title: str, done: float) -> None:
+        nonlocal next_line_at
+        now = time.monotonic()
+        left = clock.seconds_left(now, done)
+        text = f"{title}: {math.floor(100 * done)}%" + ("" if left is None else f", {_format_time_left(left)}")
+        if is_live:
+            bar.update(task, completed=done, description=text)
+        elif now >= next_line_at and done < 1:
+            next_line_at = now + min(now - began, _MAX_SECONDS_PER_LINE)
+            log.info("%s", text)
+
+    with bar if is_live else nullcontext():
+        yield update
 
 
-def track_count(counts: Iterable[int], title: str, total: int) -> None:
-    """Consume a rising count, and show it as a bar, or without a terminal as one line per minute."""
-    console = Console(stderr=True, highlight=False)
-    if console.is_terminal:
-        with Progress(console=console, transient=True) as bar:
-            task = bar.add_task(escape(title), total=total)
-            for count in counts:
-                bar.update(task, completed=count)
-        return
-    printed_at = time.monotonic()
-    for count in counts:
-        if time.monotonic() > printed_at + _SECONDS_PER_LINE:
-            printed_at = time.monotonic()
-            console.print(f"{title}: {count:,} of {total:,}", markup=False)
+class _Clock:
+    """Estimates the time left from the pace since the first reading, which leaves out start-up and earlier work."""
+
+    _first: tuple[float, float] | None = None
+
+    def seconds_left(self, now: float, done: float) -> float | None:
+        """Return the seconds until `done` reaches 1, or None if it has not moved yet."""
+        self._first = self._first or (now, done)
+        began, first_done = self._first
+        return (now - began) * (1 - done) / (done - first_done) if done > first_done else None
+
+
+def _format_time_left(seconds: float) -> str:
+    return f"{timedelta(seconds=round(seconds))} left"
 
 
 class ProgressBar(Plugin):
@@ -59,7 +85,7 @@ class ProgressBar(Plugin):
         self._end = end
         self._drawn_at = 0.0
         self._printed_tenth = 0
-        self._start: tuple[float, float] | None = None
+        self._clock = _Clock()
         self._last_report: Report | None = None
         self._loss = math.nan
         self._score = ""
@@ -98,13 +124,10 @@ class ProgressBar(Plugin):
                 self._bar.update(self._task, completed=loop.progress, description=text, refresh=True)
 
     def _time_left(self, now: float, progress: float) -> str:
-        self._start = self._start or (now, progress)
-        began, first_progress = self._start
-        if self._end is None or self._end < now:
-            left = (now - began) * (1 - progress) / max(progress - first_progress, 1e-9)
-        else:
+        left = self._clock.seconds_left(now, progress) or 0
+        if self._end is not None and self._end >= now:
             left = self._end - now
-        return f"{timedelta(seconds=round(left))} left" if progress < 1 else "trained"
+        return _format_time_left(left) if progress < 1 else "trained"
 
 
 def in_notebook() -> bool:

@@ -1,7 +1,7 @@
 """Resizing between two grids that cover the same extent, one box of the result at a time."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 from itertools import repeat
@@ -104,10 +104,13 @@ class Resize:
         whole = Box.of(self.new)
         return self.piece(values[:, *self.source(whole).slices], whole)
 
-    def tiles(self, slabs: Iterable[Tensor], region: Box | None = None) -> Iterator[tuple[Box, Tensor]]:
+    def tiles(
+        self, slabs: Iterable[Tensor], region: Box | None = None, select: Callable[[Tensor], Tensor] | None = None
+    ) -> Iterator[tuple[Box, Tensor]]:
         """Yield the output in small boxes, from consecutive slabs along the input's first axis.
 
         Neither input nor output is in memory whole. With a `region`, the slabs must cover only `source(region)`.
+        `select` maps a box of the input to a mask. Outputs that depend on no voxel of that mask may be left out.
         """
         source = Box.of(self.old) if region is None else self.source(region)
         region = region or Box.of(self.new)
@@ -132,8 +135,23 @@ class Resize:
                 for start in range(region.start[1], region.stop[1], step):
                     tile = layer.along(1, start, min(start + step, region.stop[1]))
                     needed = self.source(tile).within(source.along(0, 0, end))
-                    yield tile, self.piece(_crop_slabs(buffered, origin, needed), tile)
+                    inputs = _crop_slabs(buffered, origin, needed)
+                    part = self._find_reached(select(inputs), tile) if select else tile
+                    if part:
+                        yield part, self.piece(inputs[:, *self.source(part).within(self.source(tile)).slices], part)
                 done = layer.stop[0]
+
+    def _find_reached(self, mask: Tensor, box: Box) -> Box | None:
+        """Return the part of an output box that may depend on the nonzero voxels of a mask of `source(box)`."""
+        extent = bounding_box(mask.cpu().numpy())
+        if extent is None:
+            return None
+        part = self._reach(extent.moved(self.source(box).start)) & box
+        return None if 0 in part.shape else part
+
+    def _reach(self, box: Box) -> Box:
+        """Return a box of the output outside which nothing depends on a box of the input, by any filter but `cubic`."""
+        return Resize(self.new, self.old).source(box).grown(1).clipped(self.new)
 
     def resample(self, array: Array, interpolation: str) -> Array:
         """Return an array without a channel axis, resized as `classes`, by the `nearest` voxel, or else linearly."""
@@ -159,7 +177,7 @@ class Resize:
             extent = bounding_box(mask)
             if extent is None:
                 continue
-            box = Resize(self.new, self.old).source(extent).grown(1).clipped(self.new)
+            box = self._reach(extent)
             indicator = torch.from_numpy(mask[self.source(box).slices].astype(np.float32, order="C"))
             fraction = self.piece(indicator[None], box)[0].numpy()
             wins = np.where(self._wins_ties(mask, box), fraction + _TIE, fraction - _TIE) > best[box.slices]

@@ -111,8 +111,10 @@ class LabelScheme(Config):
     def to_values(self, classes: Array) -> Array:
         """Return predicted class indices as label values. With overlap, a prediction already contains the values."""
         if self.overlap:
-            return classes
-        return np.array(self.values, smallest_type(min(self.values), max(self.values)))[classes]
+            return classes.astype(np.int32, copy=False)
+        values = np.array(self.values, smallest_type(min(self.values), max(self.values)))
+        are_indices = np.array_equal(values, range(len(values)))  # a copy is ten times as fast as a look-up
+        return classes.astype(values.dtype) if are_indices else values[classes]
 
     def to_stored(self, values: Array) -> Array:
         """Return a mask as it is saved: channels first, and in RGB or one channel per class if the labels were."""

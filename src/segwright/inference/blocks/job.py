@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -27,10 +27,12 @@ from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats import sample_checksum
 from segwright.volumes.formats.names import format_name
-from segwright.volumes.formats.ome_zarr import Level, open_level
 from segwright.volumes.reading import read
 from segwright.volumes.saving import require_replaceable, save_result
 from segwright.volumes.volume import Volume
+
+if TYPE_CHECKING:
+    from segwright.volumes.formats.ome_zarr import Level
 
 FORMAT = 1
 _PREDICTION_SETTINGS = {"spacing", "crop", "target_spacing", "normalisation", "patch"}
@@ -87,8 +89,10 @@ class Store:
         """Open one level of an image's pyramid for reading."""
         return read(self.image(name) / str(level))
 
-    def level(self, name: str, level: int = 0) -> Level:
+    def level(self, name: str, level: int = 0) -> "Level":
         """Open one level of an image's pyramid for writing."""
+        from segwright.volumes.formats.ome_zarr import open_level  # zarr is slow to import
+
         return open_level(self.image(name) / str(level))
 
     def stored_bytes(self, name: str, level: int, box: Box) -> int:

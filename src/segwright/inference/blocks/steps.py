@@ -29,7 +29,6 @@ from segwright.preprocessing.robust import ImageMeasurements, measure_image
 from segwright.preprocessing.statistics import BoxStatistics
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.formats import ome_zarr
 from segwright.volumes.reading import read
 from segwright.volumes.resampling import Resize
 from segwright.volumes.volume import Volume
@@ -126,6 +125,8 @@ class Steps:
 
     def create_image(self, name: str, channels: int, dtype: np.dtype[np.generic]) -> None:
         """Create an empty image on the input's grid. The mask gets a level for each of the `pyramid_steps`."""
+        from segwright.volumes.formats import ome_zarr  # zarr is slow to import
+
         factors = self.pyramid_steps if name == "mask" else ()
         ome_zarr.create(self.store.image(name), self.header, channels, dtype, self.layout.chunk, factors)
 
@@ -242,8 +243,8 @@ class Steps:
             return
         back = Resize(self.inverse.resize.new, self.inverse.resize.old)  # from the network's grid to the input's
         region = back.source(wanted)
-        window = self.model.sliding_window(back.old, self.options, region).window
-        source = file_source(self.files, self.inverse, self._normalise, region.grown(window))
+        extent = self.model.sliding_window(back.old, self.options, region).extent
+        source = file_source(self.files, self.inverse, self._normalise, region.grown(extent))
         for box, scores in back.tiles(self.model.predict_slabs(source, back.old, self.options, region=region), wanted):
             yield box.moved(crop.start), scores
 

@@ -147,6 +147,10 @@ def _read_from_file(proxy: Any, scaling: tuple[float, float], spans: tuple[slice
     layout = (proxy.shape, proxy.dtype, proxy.offset, *scaling)
     if suffix != ".gz":
         return ArrayProxy(str(file), layout, mmap=False)[spans]
+    is_whole = all(len(range(length)[span]) == length for length, span in zip(proxy.shape, spans, strict=False))
+    if is_whole and scaling == (1, 0):
+        with suppress(RuntimeError, ValueError):  # the stream below reads several members, and explains any damage
+            return _inflate_at_once(file, proxy)
     with gzip.open(file) as stream:
         array = ArrayProxy(stream, layout, mmap=False)[spans]
         try:
@@ -156,6 +160,15 @@ def _read_from_file(proxy: Any, scaling: tuple[float, float], spans: tuple[slice
             if not str(error).startswith("Not a gzipped file"):  # other bytes after a valid stream do no harm
                 raise
     return array
+
+
+def _inflate_at_once(file: Path, proxy: Any) -> Array:
+    """Return the unscaled voxels of a file of one gzip member. libdeflate takes a third of zlib's time."""
+    import imagecodecs
+
+    size = proxy.offset + math.prod(proxy.shape) * proxy.dtype.itemsize
+    content = imagecodecs.gzip_decode(file.read_bytes(), out=np.empty(size, np.uint8).data)
+    return np.frombuffer(content, proxy.dtype, offset=proxy.offset).reshape(proxy.shape, order="F")
 
 
 def _copy_geometry(source: Any, target: Any, fields: tuple[str, ...]) -> None:
