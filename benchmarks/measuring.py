@@ -32,6 +32,11 @@ class Ran:
         return f"{self.seconds:.1f} s, {self.peak_bytes / 1e9:.2f} GB"
 
 
+def earlier_release(source: Path) -> tuple[str, ...]:
+    """Return the command that runs another release from its `src` folder, with this one's packages."""
+    return ("env", f"PYTHONPATH={source.resolve()}", *SEGWRIGHT)
+
+
 def run(*command: object) -> Ran:
     """Ends the benchmark if the command fails, or comes near to taking the machine down."""
     cap, peak, began = 0.75 * psutil.virtual_memory().available, 0, time.monotonic()

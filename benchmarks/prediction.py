@@ -23,13 +23,13 @@ class Trial:
     model: str
     fold: str
     faster: dict[str, float]
-    """The target on a CPU, by precision."""
+    """The target on a CPU, by PyTorch's fastest precision there."""
     leaner: float = 0
 
 
 TRIALS = {
     "abdomen": Trial("abdomen", "all", {"fp32": 4, "bf16": 4}, 4),
-    "hippocampus": Trial("hippocampus", "0", {"fp32": 1.3, "bf16": 4}),
+    "hippocampus": Trial("hippocampus", "0", {"fp32": 5, "bf16": 6}),
 }
 FASTER_ON_A_GPU = 2
 

@@ -21,7 +21,7 @@ import numpy as np
 import scipy
 import torch
 from data import public_set
-from measuring import SEGWRIGHT, run, verdict, workplace
+from measuring import SEGWRIGHT, earlier_release, run, verdict, workplace
 
 import segwright
 from segwright.engine.hardware import fastest_precision, find_device, keep_freed_memory
@@ -161,7 +161,7 @@ def write_large_ct(source: Path, target: Path) -> None:
 
 def compare_times(name: str, runs: Path, earlier: Path, work: Path) -> bool:
     """Print both releases' best time on one set, and return whether this one is fast enough."""
-    earlier_command = ("env", f"PYTHONPATH={earlier.resolve()}", *SEGWRIGHT)
+    earlier_command = earlier_release(earlier)
     ours = train(SEGWRIGHT, name, runs)
     theirs = train(earlier_command, name, runs / "earlier")
     images = [image for image, _ in held_out(name, ours)]

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 
 import pytest
@@ -33,11 +34,14 @@ def launch_in(process, function, items, job):
     pointers = defaultdict(list)
     for name, tensor in job.tensors.items():
         span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-        pointers[tensor.data_ptr(), span * tensor.element_size()].append(getattr(type(job), name).offset)
+        pointers[tensor.data_ptr(), span * tensor.element_size()].append((-1, getattr(type(job), name).offset))
+    for row, (weights, update, size, columns) in enumerate(job.tensors["layers"].tolist() if function == "muon" else ()):
+        pointers[weights, 4 * size * columns].append((0, 32 * row))  # the table of layers is the first array
+        pointers[update, 4 * size * columns].append((0, 32 * row + 8))
     request = [pack(len(function) + 1), function.encode() + b"\0", pack(items, ctypes.sizeof(job)), bytes(job)]
     request.append(pack(len(pointers)))
-    for (address, size), offsets in pointers.items():
-        request += [pack(size), ctypes.string_at(address, size), pack(len(offsets), *offsets)]
+    for (address, size), places in pointers.items():
+        request += [pack(size), ctypes.string_at(address, size), pack(len(places)), *starmap(pack, places)]
     process.stdin.write(b"".join(request))
     process.stdin.flush()
     for address, size in pointers:

@@ -41,8 +41,10 @@ int main(void) {
         for (int64_t i = 0; i < count; i++) {
             sizes[i] = receive_number();
             arrays[i] = receive(sizes[i]);
-            for (int64_t pointers = receive_number(); pointers; pointers--)
-                *(void **)(job + receive_number()) = arrays[i];
+            for (int64_t pointers = receive_number(); pointers; pointers--) {
+                const int64_t holder = receive_number(); /* an earlier array, or -1 for the job */
+                *(void **)((holder < 0 ? job : (char *)arrays[holder]) + receive_number()) = arrays[i];
+            }
         }
         void (*function)(int64_t, int64_t, void *) = dlsym(dlopen(NULL, RTLD_NOW), name);
         if (items > 1) function(items / 2, items, job); /* as two threads might, with the later one first */

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import grid_sample, leaky_relu
 
-from segwright.engine.optimizers import newton_schulz
+from segwright.engine.optimizers import Optimizer, OptimizerConfig
 from segwright.kernels.convolution import MAX_ROW_LENGTH, Convolution
 from segwright.kernels.norm import MAX_CHANNELS, normalise
 from segwright.kernels.warp import sample_linearly
@@ -189,13 +189,19 @@ def test_the_warp_samples_as_pytorch_does(shape, patch, spread):
         torch.testing.assert_close(sample_linearly(values, grid).double(), exact, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("size", [16, 48, 128])
-def test_the_newton_schulz_kernel_takes_pytorchs_steps(size):
-    updates = torch.randn(3, size, 200, generator=torch.Generator().manual_seed(0))
-    updates *= torch.logspace(0, -3, size)[:, None]  # gradients have few strong directions
-    grams = updates @ updates.mT
+def step_with_muon(shapes, dtype):
+    generator = torch.Generator().manual_seed(0)
+    parameters = {str(shape): torch.randn(shape, generator=generator).to(dtype) / 100 for shape in shapes}
+    for parameter in parameters.values():
+        strengths = torch.logspace(0, -3, len(parameter))[:, None]  # gradients have few strong directions
+        parameter.grad = (torch.randn(parameter.shape, generator=generator) * strengths).to(dtype)
+    Optimizer(OptimizerConfig(weight_decay=5)).step(parameters, 0.1)
+    return parameters.values()
+
+
+@pytest.mark.parametrize("shapes", [[(16, 16), (48, 208), (32, 80)], [(320, 336)]])
+def test_the_muon_kernel_takes_pytorchs_step(shapes):
     with mock.patch("torch.baddbmm", None):
-        found = newton_schulz(grams)
-    with mock.patch("segwright.engine.optimizers.suits_newton_schulz_kernel", return_value=False):
-        expected = newton_schulz(grams)
-    assert_near(found @ updates, expected @ updates, 1e-3)
+        found = step_with_muon(shapes, torch.float32)
+    for pair in zip(found, step_with_muon(shapes, torch.float64), strict=True):
+        assert_near(*pair, 1e-3)

@@ -14,10 +14,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from segwright.config import Config
-from segwright.kernels.muon import run_newton_schulz, suits_newton_schulz_kernel
+from segwright.kernels import muon
 
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients for Muon
-_NEWTON_SCHULZ_STEPS = 5
 _LOSS_SCALE_GROWTH_STEPS = 2000
 
 
@@ -124,6 +122,8 @@ class Optimizer:
         momenta = self._slots("momentum", parameters)
         torch._foreach_lerp_(momenta, gradients, 1 - self.config.momentum)
         torch._foreach_lerp_(gradients, momenta, self.config.momentum)
+        kept = 1 - rate * self.config.weight_decay
+        for_kernel: list[tuple[Tensor, Tensor]] = []
         by_rows: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for weight, gradient in zip(weights, gradients, strict=True):
             # The order of a matrix's columns does not matter here, so take them as they lie in memory.
@@ -133,11 +133,14 @@ class Optimizer:
             if len(matrix) > matrix.shape[1]:
                 matrix = matrix.T
                 update = update.T
-            by_rows[len(matrix)].append((matrix, update))
+            pairs = for_kernel if muon.suits_muon_kernel(matrix, update) else by_rows[len(matrix)]
+            pairs.append((matrix, update))
+        if for_kernel:
+            muon.apply_muon(for_kernel, kept, rate)
         for pairs in by_rows.values():
             factors = newton_schulz(torch.stack([update @ update.T for _, update in pairs]))
             for (matrix, update), factor in zip(pairs, factors, strict=True):
-                matrix.addmm_(factor, update, beta=1 - rate * self.config.weight_decay, alpha=-rate)
+                matrix.addmm_(factor, update, beta=kept, alpha=-rate)
 
 
 def newton_schulz(grams: Tensor) -> Tensor:
@@ -145,17 +148,15 @@ def newton_schulz(grams: Tensor) -> Tensor:
 
     Kernels are far wider than tall, so iterating on the small G is several times cheaper than iterating on X.
     """
-    a, b, c = _NEWTON_SCHULZ
-    norms = grams.diagonal(dim1=1, dim2=2).sum(1).sqrt()[:, None, None] + 1e-7
+    a, b, c = muon.COEFFICIENTS
+    norms = grams.diagonal(dim1=1, dim2=2).sum(1).sqrt()[:, None, None] + muon.EPSILON
     grams = grams / norms**2
-    if suits_newton_schulz_kernel(grams):
-        return run_newton_schulz(grams, _NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS) / norms
-    result = torch.eye(grams.shape[1], device=grams.device) / norms
-    for step in range(_NEWTON_SCHULZ_STEPS):
+    result = torch.eye(grams.shape[1], dtype=grams.dtype, device=grams.device) / norms
+    for step in range(muon.STEPS):
         factor = torch.baddbmm(grams, grams, grams, beta=b, alpha=c)
         factor.diagonal(dim1=1, dim2=2).add_(a)
         result = factor @ result
-        if step + 1 < _NEWTON_SCHULZ_STEPS:
+        if step + 1 < muon.STEPS:
             grams = factor @ grams @ factor
     return result
 

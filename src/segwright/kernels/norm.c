@@ -59,8 +59,7 @@ EXPORT void norm_sum(int64_t begin, int64_t end, const struct norm *shared) {
                 const panel *x = (const panel *)(job.input + first * job.channels + c);
                 panel centre, total = {0}, squares = {0};
                 copy_panel(&centre, x);
-                for (int64_t i = 0; i < count; i++)
-                    EACH_VECTOR {
+                for (int64_t i = 0; i < count; i++) EACH_VECTOR {
                         const vec deviation = x[i * (job.channels / PANEL)].v[v] - centre.v[v];
                         total.v[v] += deviation;
                         squares.v[v] += deviation * deviation;
@@ -115,13 +114,11 @@ EXPORT void norm_sum_gradients(int64_t begin, int64_t end, const struct norm *sh
         const float *means = job.moments + item / job.ranges * 2 * job.channels;
         double *sums = job.sums + item * 2 * job.channels;
         memset(sums, 0, 2 * job.channels * sizeof(double));
-        for (int64_t c = 0; c < job.channels; c++)
-            scales[c] = find_scale(&job, c, means[job.channels + c]);
+        for (int64_t c = 0; c < job.channels; c++) scales[c] = find_scale(&job, c, means[job.channels + c]);
         for (int64_t first = find_first_row(&job, item); first < stop; first += RUN)
             for (int64_t c = 0; c < job.channels; c += PANEL) {
                 panel total = {0}, products = {0};
-                for (int64_t row = first; row < min(first + RUN, stop); row++)
-                    EACH_VECTOR {
+                for (int64_t row = first; row < min(first + RUN, stop); row++) EACH_VECTOR {
                         const int64_t k = c + v * LANES;
                         const vec centred = AT(job.input + row * job.channels + k) - AT(means + k);
                         const vec value = centred * AT(scales + k) + AT(job.bias + k);

@@ -21,11 +21,13 @@
 #define PANEL 16                /* Channels are handled in panels of one cache line. */
 #define VECTORS (PANEL / LANES) /* in a panel */
 #if LANES == 16
-#define ROWS 12       /* Rows whose sums fit in the registers. */
-#define PANEL_ROWS 16 /* The same, where it must divide a panel. */
+#define ROWS 12      /* Rows whose sums fit in the registers. */
+#define PANEL_ROWS 8 /* The same, where it must divide a panel. */
+#define SPAN 2       /* Panels in each of those rows. Two halve the loads. */
 #else
 #define ROWS 6
 #define PANEL_ROWS 4
+#define SPAN 1
 #endif
 
 #ifdef _WIN32
@@ -42,6 +44,7 @@
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+#define EACH_SUM(count, span) UNROLL for (int row = 0; row < count; row++) UNROLL for (int p = 0; p < span; p++)
 #define EACH_VECTOR UNROLL for (int v = 0; v < VECTORS; v++)
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -72,12 +75,13 @@ INLINE vec leak(vec value, vec sign, float slope) {
     return (vec)((is_positive & (mask)value) | (~is_positive & (mask)(value * slope)));
 }
 
-/* Adds the outer product of `count` numbers, `step` apart, and a panel to `count` panels of sums. */
-INLINE void add_outer_product(panel *sums, int count, const float *numbers, int64_t step, const panel *factors) {
-    UNROLL for (int row = 0; row < count; row++)
+/* Adds the outer product of `count` numbers, `step` apart, and `span` panels to `count` rows of sums. */
+INLINE void add_outer_product(panel (*sums)[SPAN], int count, const float *numbers, int64_t step, int span,
+                              const panel *first, const panel *second) {
+    EACH_SUM(count, span)
         EACH_VECTOR {
-            const vec sum = sums[row].v[v] + numbers[row * step] * factors->v[v];
-            sums[row].v[v] = sum;
+            const vec sum = sums[row][p].v[v] + numbers[row * step] * (p ? second : first)->v[v];
+            sums[row][p].v[v] = sum;
         }
 }
 

@@ -23,8 +23,7 @@ struct neighbours {
 INLINE void find_neighbours(const float *positions, int64_t count, int32_t size, int32_t step,
                             struct neighbours *found) {
     float exact[CHUNK];
-    for (int64_t i = 0; i < CHUNK; i++)
-        exact[i] = positions[3 * min(i, count - 1)];
+    for (int64_t i = 0; i < CHUNK; i++) exact[i] = positions[3 * min(i, count - 1)];
     for (int i = 0; i < CHUNK; i += LANES) {
         const vec position = ((AT(exact + i) + 1) * (float)size - 1) / 2;
         const mask is_near = (position > -1) & (position < (float)size);

@@ -132,11 +132,14 @@ INLINE int64_t find_row(const struct convolution *job, int64_t sample, int64_t z
 INLINE void find_voxels(const panel **found, int count, const float *values, int64_t channels, int64_t row, int64_t x,
                         int64_t length) {
     if (row >= 0 && x >= 0 && x + count <= length) {
-    UNROLL for (int i = 0; i < count; i++) found[i] = (const panel *)(values + (row + x + i) * channels);
-        UNROLL for (int i = 0; i < 4; i++) prefetch(values, (row + x + count + i) * channels);
+        UNROLL
+        for (int i = 0; i < count; i++) found[i] = (const panel *)(values + (row + x + i) * channels);
+        UNROLL
+        for (int i = 0; i < 4; i++) prefetch(values, (row + x + count + i) * channels);
         return;
     }
-    UNROLL for (int i = 0; i < count; i++) {
+    UNROLL
+    for (int i = 0; i < count; i++) {
         const int is_inside = row >= 0 && x + i >= 0 && x + i < length;
         found[i] = is_inside ? (const panel *)(values + (row + x + i) * channels) : &zeros;
     }
@@ -183,11 +186,13 @@ INLINE void store_outputs(const struct convolution *job, struct tile at, int64_t
             if (row < 0) break;
             panel line[4];
             transform_products(points + 36 * z + 6 * y, line, 1);
-            UNROLL for (int x = 0; x < 4; x++) {
+            UNROLL
+            for (int x = 0; x < 4; x++) {
                 if (x >= count) break;
                 const int64_t index = (row + at.x + x) * width + channel;
                 prefetch(job->output, index + 4 * width);
-                store_output(job->output + index, line + x, bias ? bias + channel : 0, addend ? addend + index : 0, slope);
+                store_output(job->output + index, line + x, bias ? bias + channel : 0, addend ? addend + index : 0,
+                             slope);
             }
         }
     }
@@ -199,7 +204,8 @@ INLINE void transform_kernels(const panel *in, int64_t in_step, panel *out, int6
     for (int z = 0; z < (is_3d ? 3 : 1); z++) {
         panel *plane = points + 36 * z;
         for (int y = 0; y < 3; y++) transform_taps(in + (9 * z + 3 * y) * in_step, in_step, plane + 6 * y, 1);
-        for (int x = 0; x < 6; x++) transform_taps(plane + x, 6, is_3d ? plane + x : out + x * step, is_3d ? 6 : 6 * step);
+        for (int x = 0; x < 6; x++)
+            transform_taps(plane + x, 6, is_3d ? plane + x : out + x * step, is_3d ? 6 : 6 * step);
     }
     for (int i = 0; is_3d && i < 36; i++) transform_taps(points + i, 36, out + i * step, 36 * step);
 }
@@ -221,45 +227,56 @@ struct work {
     int64_t first_input, in_panels;
     int64_t first_output, out_panels;
     int64_t point_step; /* in `kernels` and `totals` */
-    panel *block;       /* (panels, TILES, TILE_STEP): the inputs, from each tile's second place on; then the products */
-    panel *kernels;     /* (POINTS, out_panels, inputs) */
-    panel *partners;    /* (out_panels, TILES, TILE_STEP) */
-    panel *totals;      /* the gradient of `kernels` */
+    panel *block;    /* (panels, TILES, TILE_STEP): the inputs, from each tile's second place on; then the products */
+    panel *kernels;  /* (POINTS, out_panels, inputs) */
+    panel *partners; /* (out_panels, TILES, TILE_STEP) */
+    panel *totals;   /* the gradient of `kernels` */
 };
 
 /* Multiplies one point of a block's inputs by the kernels. The products overwrite the inputs of the point before. */
-INLINE void multiply(const struct work *work, int64_t tiles, int point, int is_3d) {
+INLINE void multiply(const struct work *work, int64_t tiles, int point, int64_t out, int span, int is_3d) {
+    const int64_t inputs = work->in_panels * PANEL;
     for (int64_t first = 0; first < tiles; first += ROWS) {
-        const panel *factors = work->kernels + point * work->point_step;
+        const panel *factors = work->kernels + point * work->point_step + out * inputs;
         panel *rows = work->block + first * TILE_STEP + point;
-        for (int64_t out = 0; out < work->out_panels; out++) {
-            panel sums[ROWS] = {0};
-            for (int64_t in = 0; in < work->in_panels; in++) {
-                const float *numbers = (const float *)(rows + in * TILES * TILE_STEP + 1);
-                UNROLL_BY_4 for (int c = 0; c < PANEL; c++)
-                    add_outer_product(sums, ROWS, numbers + c, TILE_STEP * PANEL, factors++);
-            }
-            UNROLL for (int row = 0; row < ROWS; row++) copy_panel(rows + (out * TILES + row) * TILE_STEP, sums + row);
+        panel sums[ROWS][SPAN] = {0};
+        for (int64_t in = 0; in < work->in_panels; in++) {
+            const float *numbers = (const float *)(rows + in * TILES * TILE_STEP + 1);
+            UNROLL_BY_4
+            for (int c = 0; c < PANEL; c++, factors++)
+                add_outer_product(sums, ROWS, numbers + c, TILE_STEP * PANEL, span, factors, factors + inputs);
         }
+        EACH_SUM(ROWS, span) copy_panel(rows + ((out + p) * TILES + row) * TILE_STEP, &sums[row][p]);
     }
 }
 
 /* Adds the product of one point of a block's inputs and its partners to the totals. */
-INLINE void multiply_partners(const struct work *work, int64_t tiles, int point, int is_3d) {
-    panel *totals = work->totals + point * work->point_step;
-    for (int64_t out = 0; out < work->out_panels; out++)
-        for (int64_t c = 0; c < work->in_panels * PANEL; c += PANEL_ROWS, totals += PANEL_ROWS) {
-            const panel *factors = work->partners + out * TILES * TILE_STEP + point;
-            const float *numbers = (const float *)(work->block + c / PANEL * TILES * TILE_STEP + point + 1) + c % PANEL;
-            panel sums[PANEL_ROWS];
-            UNROLL for (int row = 0; row < PANEL_ROWS; row++) copy_panel(sums + row, totals + row);
-            UNROLL_BY_4 for (int64_t i = 0; i < tiles; i++)
-                add_outer_product(sums, PANEL_ROWS, numbers + i * TILE_STEP * PANEL, 1, factors + i * TILE_STEP);
-            UNROLL for (int row = 0; row < PANEL_ROWS; row++) copy_panel(totals + row, sums + row);
+INLINE void multiply_partners(const struct work *work, int64_t tiles, int point, int64_t out, int span, int is_3d) {
+    const int64_t inputs = work->in_panels * PANEL;
+    for (int64_t c = 0; c < inputs; c += PANEL_ROWS) {
+        panel *totals = work->totals + point * work->point_step + out * inputs + c;
+        const panel *factors = work->partners + out * TILES * TILE_STEP + point;
+        const float *numbers = (const float *)(work->block + c / PANEL * TILES * TILE_STEP + point + 1) + c % PANEL;
+        panel sums[PANEL_ROWS][SPAN];
+        EACH_SUM(PANEL_ROWS, span) copy_panel(&sums[row][p], totals + p * inputs + row);
+        UNROLL_BY_4
+        for (int64_t i = 0; i < tiles; i++, numbers += TILE_STEP * PANEL, factors += TILE_STEP)
+            add_outer_product(sums, PANEL_ROWS, numbers, 1, span, factors, factors + TILES * TILE_STEP);
+        EACH_SUM(PANEL_ROWS, span) copy_panel(totals + p * inputs + row, &sums[row][p]);
+    }
+}
+
+/* Takes both products of every point, for `span` panels of outputs at a time. */
+INLINE void multiply_points(const struct work *work, int64_t tiles, int has_partners, int span, int is_3d) {
+    for (int point = 0; point < POINTS; point++)
+        for (int64_t out = 0; out < work->out_panels; out += span) {
+            multiply(work, tiles, point, out, span, is_3d);
+            if (has_partners) multiply_partners(work, tiles, point, out, span, is_3d);
         }
 }
 
-INLINE void convolve_block(const struct convolution *job, const struct work *work, int64_t first, int64_t tiles, int is_3d) {
+INLINE void convolve_block(const struct convolution *job, const struct work *work, int64_t first, int64_t tiles,
+                           int is_3d) {
     struct tile places[TILES];
     for (int64_t i = 0; i < divide_up(tiles, ROWS) * ROWS; i++) {
         places[i] = find_tile(job, first + min(i, tiles - 1), is_3d);
@@ -273,10 +290,8 @@ INLINE void convolve_block(const struct convolution *job, const struct work *wor
         }
     }
 
-    for (int point = 0; point < POINTS; point++) {
-        multiply(work, tiles, point, is_3d);
-        if (job->partner) multiply_partners(work, tiles, point, is_3d);
-    }
+    if (work->out_panels % SPAN) multiply_points(work, tiles, job->partner != 0, 1, is_3d);
+    else multiply_points(work, tiles, job->partner != 0, SPAN, is_3d);
 
     /* Later groups of inputs add to the output, and the last applies the activation. */
     const float *bias = work->first_input ? 0 : job->bias;
@@ -301,7 +316,8 @@ INLINE void convolve_groups(const struct convolution *job, int64_t item, int64_t
     work.totals = work.partners + work.out_panels * TILES * TILE_STEP;
 
     for (int64_t out = 0; out < work.out_panels; out++) {
-        const panel *taps = (panel *)job->packed + (first_output / PANEL + out) * job->taps * job->channels + first_input;
+        const panel *taps =
+            (panel *)job->packed + (first_output / PANEL + out) * job->taps * job->channels + first_input;
         for (int64_t c = 0; c < inputs; c++)
             transform_kernels(taps + c, job->channels, work.kernels + out * inputs + c, work.point_step, is_3d);
     }
