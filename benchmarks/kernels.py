@@ -120,7 +120,7 @@ def report_profile(name: str, work: Path) -> None:
     del spent["loop"]
     log = log_of(folder)
     total = STEPS * mean(line["step_seconds"] for line in log)
-    spent["sampling and augmentation"] = STEPS * mean(line["data_seconds"] for line in log)
+    spent["sampling and augmentation"] = STEPS * mean(line["train"]["main"]["data_seconds"] for line in log)
     spent["the loss, PyTorch's layers and Python"] = total - spent.total()
     print(f"{name}: {1000 * total / STEPS:.0f} ms a step")
     for part, seconds in spent.most_common():
