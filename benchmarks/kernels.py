@@ -30,7 +30,7 @@ from segwright.engine.loop import Loop
 from segwright.engine.optimizers import Optimizer
 from segwright.kernels import library
 
-STEPS = 300
+STEPS = 200
 PLANNED_STEPS = 3000
 """Unlike a time, a number of steps gives every machine the same plan."""
 FASTER = {"hippocampus": {"fp32": 2, "bf16": 1.3}, "path-monuseg": {"fp32": 1.6, "bf16": 1}}
@@ -116,7 +116,16 @@ def report_profile(name: str, work: Path) -> None:
     ):
         config = [plan] if plan.exists() else []
         folder = work / f"{name}-profile"
-        segwright.train(public_set(name), folder, steps=STEPS, fold="all", config=config, settings=settings, device="cpu", quiet=True)
+        segwright.train(
+            public_set(name),
+            folder,
+            steps=STEPS,
+            fold="all",
+            config=config,
+            settings=settings,
+            device="cpu",
+            quiet=True,
+        )
     del spent["loop"]
     log = log_of(folder)
     total = STEPS * mean(line["step_seconds"] for line in log)

@@ -35,7 +35,9 @@ def launch_in(process, function, items, job):
     for name, tensor in job.tensors.items():
         span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
         pointers[tensor.data_ptr(), span * tensor.element_size()].append((-1, getattr(type(job), name).offset))
-    for row, (weights, update, size, columns) in enumerate(job.tensors["layers"].tolist() if function == "muon" else ()):
+    for row, (weights, update, size, columns) in enumerate(
+        job.tensors["layers"].tolist() if function == "muon" else ()
+    ):
         pointers[weights, 4 * size * columns].append((0, 32 * row))  # the table of layers is the first array
         pointers[update, 4 * size * columns].append((0, 32 * row + 8))
     request = [pack(len(function) + 1), function.encode() + b"\0", pack(items, ctypes.sizeof(job)), bytes(job)]

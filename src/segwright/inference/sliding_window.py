@@ -22,7 +22,7 @@ from segwright.inference.tta import list_flips
 from segwright.inference.window_planning import window_corners
 from segwright.volumes.box import Box, Shape
 
-_BATCH_VOXELS = {"cpu": 2**17, "cuda": 2**22}
+_BATCH_VOXELS = {"cpu": 2**18, "cuda": 2**22}
 _ROUND_VOXELS = 2**22  # large enough that reloading a network in each round costs little
 _SLAB_VALUES = {"cpu": 2**21, "cuda": 2**26}
 _MAX_DOUBT = 0.25  # in a draft that stands in for a window: a voxel's doubt, times the window's weight there

@@ -149,7 +149,7 @@ class Convolution:
         panels = _round_up(self.width) // PANEL
         job = self._job.bind(
             input=x,
-            output=torch.empty(self.output_shape, dtype=x.dtype, device=x.device, memory_format=memory_format(x.ndim)),
+            output=library.allocate(self.output_shape),
             weights=weight,
             packed=x.new_empty(panels, self._job.taps, self.channels, PANEL),
         )

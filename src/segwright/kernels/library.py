@@ -1,14 +1,16 @@
 """Load the kernels' library for this CPU, and run its functions on PyTorch's threads."""
 
 import ctypes
+import math
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.jit import is_tracing  # type: ignore[attr-defined]
@@ -71,6 +73,19 @@ def _is_plain(tensor: Tensor) -> bool:
 def memory_format(dims: int) -> torch.memory_format:
     """Return the channels-last layout for a tensor with `dims` axes in all."""
     return torch.channels_last if dims == 4 else torch.channels_last_3d
+
+
+def allocate(shape: Sequence[int]) -> Tensor:
+    """Return an empty channels-last tensor that starts on a cache line.
+
+    It is NumPy's memory. glibc cannot reuse a freed block for an aligned request of the same size, as PyTorch makes
+    them, so the heap would grow to several times what is in use.
+    """
+    samples, channels, *size = shape
+    count = math.prod(shape)
+    memory = np.empty(count + PANEL, np.float32)
+    first = -memory.ctypes.data // memory.itemsize % PANEL
+    return torch.from_numpy(np.moveaxis(memory[first : first + count].reshape(samples, *size, channels), -1, 1))
 
 
 @cache

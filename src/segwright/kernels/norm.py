@@ -62,7 +62,7 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor, job: _NormJob) -> Tensor:
-        y = torch.empty_like(x)
+        y = library.allocate(x.shape)
         _launch_passes("norm_sum", "norm_apply", job.bind(input=x, output=y, weight=weight, bias=bias))
         context.save_for_backward(x, weight, bias)
         context.job = job
@@ -73,7 +73,9 @@ class _Function(torch.autograd.Function):
         x, weight, bias = context.saved_tensors
         if torch.is_grad_enabled():  # the gradients will be differentiated too
             return *_record_gradients(x, weight, bias, gradient, context.job), None
-        x_gradient, weight_gradient, bias_gradient = map(torch.empty_like, (x, weight, bias))
+        x_gradient = library.allocate(x.shape)
+        weight_gradient = torch.empty_like(weight)
+        bias_gradient = torch.empty_like(bias)
         job = context.job.bind(
             input=x,
             output=x_gradient,
