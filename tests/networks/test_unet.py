@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from segwright.engine.hardware import move_network
 from segwright.networks.architecture import Architecture, Head
 from segwright.networks.blocks import ConvBlock, Style
 from segwright.networks.freezing import freeze as freeze_network
@@ -64,3 +65,14 @@ def test_an_input_thinner_than_the_kernel_is_kept_from_bfloat16(depth, exact):
     expected = block(x).bfloat16()
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(block(x), expected) == exact
+
+
+@pytest.mark.parametrize("layer_type", [torch.nn.Conv3d, torch.nn.ConvTranspose3d])
+@pytest.mark.parametrize(("depth", "exact"), [(2, True), (3, False)])
+def test_so_is_that_of_a_layer_of_the_users_network(layer_type, depth, exact):
+    torch.manual_seed(0)
+    layer = move_network(layer_type(4, 4, 3, padding=1), torch.device("cpu"))
+    x = torch.randn(2, 4, depth, 4, 4)
+    expected = layer(x).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(layer(x), expected) == exact

@@ -6,13 +6,16 @@ import platform
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 
 from segwright.errors import InputError
+from segwright.kernels.layers import KernelLayer
 from segwright.kernels.library import find_instruction_set, load_library
 from segwright.logs import log
 
@@ -102,8 +105,11 @@ def move_network(network: Network, device: torch.device) -> Network:
     for parameter in network.parameters():
         if parameter.ndim in (4, 5):
             parameter.data = channels_last(parameter.data)
-    for layer in network.modules():
-        if device.type != "cpu" or not isinstance(layer, nn.Conv2d | nn.Conv3d):
+    for layer in network.modules() if device.type == "cpu" else ():
+        is_foreign = isinstance(layer, _ConvNd) and not isinstance(layer, KernelLayer)  # ConvBlock guards the others
+        if is_foreign and "forward" not in vars(layer):
+            layer.forward = partial(_convolve_safely, layer)  # type: ignore[method-assign]
+        if not isinstance(layer, nn.Conv2d | nn.Conv3d):
             continue
         # Here oneDNN's channels-last gradient overruns its buffer: https://github.com/uxlfoundation/oneDNN/issues/6035
         if max(layer.kernel_size) == 1 < max(layer.stride) and layer.in_channels < _MAX_SIMD_FLOATS:
@@ -112,6 +118,22 @@ def move_network(network: Network, device: torch.device) -> Network:
             if _channels_first not in layer._forward_pre_hooks.values():
                 layer.register_forward_pre_hook(_channels_first)
     return network
+
+
+def is_too_thin_for_autocast(layer: Any, x: Tensor) -> bool:
+    """Return whether oneDNN's bfloat16 would give wrong results, or hang: the input is thinner than the kernel."""
+    if not (x.is_cpu and torch.is_autocast_enabled("cpu")):
+        return False
+    axes = zip(x.shape[-len(layer.kernel_size) :], layer.kernel_size, layer.dilation, strict=True)
+    return any(size <= dilation * (taps - 1) for size, taps, dilation in axes)
+
+
+def _convolve_safely(layer: Any, x: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    if not is_too_thin_for_autocast(layer, x):
+        return type(layer).forward(layer, x, *arguments, **keywords)
+    with torch.autocast("cpu", enabled=False):
+        y = type(layer).forward(layer, x.float(), *arguments, **keywords)
+    return y.to(torch.get_autocast_dtype("cpu"))
 
 
 def _channels_first(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -25,7 +25,7 @@ _KERNEL_TRANSFORM_TILES = 8  # transforming the kernels takes as long as multipl
 _TRANSFORM_CHANNELS = 16  # transforming a tile takes as long as multiplying it for this many more channels
 
 
-class _Layer(nn.Module):
+class KernelLayer(nn.Module):
     """The forward pass that the four convolution layers share."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -35,19 +35,19 @@ class _Layer(nn.Module):
         return convolution(x, self.weight, self.bias)  # type: ignore[arg-type]
 
 
-class Conv2d(_Layer, nn.Conv2d):
+class Conv2d(KernelLayer, nn.Conv2d):
     """`nn.Conv2d` on the C kernels."""
 
 
-class Conv3d(_Layer, nn.Conv3d):
+class Conv3d(KernelLayer, nn.Conv3d):
     """`nn.Conv3d` on the C kernels."""
 
 
-class ConvTranspose2d(_Layer, nn.ConvTranspose2d):  # type: ignore[misc]
+class ConvTranspose2d(KernelLayer, nn.ConvTranspose2d):  # type: ignore[misc]
     """`nn.ConvTranspose2d` on the C kernels."""
 
 
-class ConvTranspose3d(_Layer, nn.ConvTranspose3d):  # type: ignore[misc]
+class ConvTranspose3d(KernelLayer, nn.ConvTranspose3d):  # type: ignore[misc]
     """`nn.ConvTranspose3d` on the C kernels."""
 
 
@@ -153,7 +153,7 @@ def activate(x: Tensor, slope: float) -> Tensor:
 
 
 def _is_fusable(layer: nn.Module) -> bool:
-    return isinstance(layer, _Layer) and _is_unmodified(layer)
+    return isinstance(layer, KernelLayer) and _is_unmodified(layer)
 
 
 def _is_unmodified(layer: nn.Module) -> bool:

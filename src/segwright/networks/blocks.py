@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from torch import Tensor, autocast, cat, convolution, get_autocast_dtype, is_autocast_enabled, nn
+from torch import Tensor, autocast, cat, convolution, get_autocast_dtype, nn
 
+from segwright.engine.hardware import is_too_thin_for_autocast
 from segwright.kernels import layers
 from segwright.kernels.layers import activate, apply_convolution, apply_norm, apply_to_concatenation
 from segwright.volumes.box import Shape
@@ -111,10 +112,8 @@ class InvertedResidual(nn.Sequential):
 
 
 def _convolve(conv: Any, x: Tensor, slope: float) -> Tensor:
-    axes = zip(x.shape[2:], conv.kernel_size, conv.dilation, strict=True)
-    if not (x.is_cpu and is_autocast_enabled("cpu") and any(n <= d * (k - 1) for n, k, d in axes)):
+    if not is_too_thin_for_autocast(conv, x):
         return apply_convolution(conv, x, slope=slope)
-    # oneDNN's bfloat16 kernels give wrong results, or hang, on an input that is thinner than the kernel.
     with autocast("cpu", enabled=False):
         bias = None if conv.bias is None else conv.bias.float()
         geometry = (conv.stride, conv.padding, conv.dilation, conv.transposed, conv.output_padding, conv.groups)
