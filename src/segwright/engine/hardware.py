@@ -64,7 +64,7 @@ def describe_device(device: torch.device) -> str:
     if has_kernels(device):
         details += f", {find_instruction_set()} kernels"
     elif find_instruction_set():
-        details += "; about half speed: install again with a C compiler, GCC or Clang, to build the fast kernels"
+        details += "; no fast kernels: install again with a C compiler, GCC or Clang, for up to twice the speed"
     return f"cpu ({details})"
 
 
