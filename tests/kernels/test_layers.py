@@ -152,6 +152,21 @@ def test_without_the_library_a_network_gives_the_same_and_the_device_line_says_s
     assert "C compiler" in describe_device(CPU)
 
 
+def test_a_library_that_cannot_be_loaded_counts_as_absent(monkeypatch, tmp_path):
+    name = f"lib-{library.find_instruction_set()}{library.EXTENSION_SUFFIXES[-1]}".lower()
+    (tmp_path / name).touch()
+    monkeypatch.setattr(library, "__file__", str(tmp_path / "library.py"))
+    assert library.load_library.__wrapped__() is None
+
+
+def test_pytorchs_function_transforms_and_output_size_work():
+    layer = ConvTranspose3d(16, 16, 3, 2, 1)
+    x = torch.randn(1, 16, 6, 6, 6, requires_grad=True)
+    expected = torch.autograd.grad(layer(x).sum(), x)[0]
+    torch.testing.assert_close(torch.func.grad(lambda x: layer(x).sum())(x), expected)
+    assert layer(x, output_size=[12, 12, 12]).shape[2:] == (12, 12, 12)
+
+
 @pytest.mark.parametrize(
     ("amx", "suits", "expected"), [(False, True, "fp32"), (False, False, "bf16"), (True, True, "bf16")]
 )

@@ -28,7 +28,9 @@ _TRANSFORM_CHANNELS = 16  # transforming a tile takes as long as multiplying it 
 class KernelLayer(nn.Module):
     """The forward pass that the four convolution layers share."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if output_size is not None:
+            return super().forward(x, output_size)
         convolution = choose_kernel(self, x, x.shape)
         if convolution is None:
             return super().forward(x)
@@ -43,11 +45,11 @@ class Conv3d(KernelLayer, nn.Conv3d):
     """`nn.Conv3d` on the C kernels."""
 
 
-class ConvTranspose2d(KernelLayer, nn.ConvTranspose2d):  # type: ignore[misc]
+class ConvTranspose2d(KernelLayer, nn.ConvTranspose2d):
     """`nn.ConvTranspose2d` on the C kernels."""
 
 
-class ConvTranspose3d(KernelLayer, nn.ConvTranspose3d):  # type: ignore[misc]
+class ConvTranspose3d(KernelLayer, nn.ConvTranspose3d):
     """`nn.ConvTranspose3d` on the C kernels."""
 
 

@@ -4,6 +4,7 @@ import ctypes
 import math
 import platform
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
@@ -45,10 +46,14 @@ def find_instruction_set() -> str | None:
 
 @cache
 def load_library() -> ctypes.CDLL | None:
-    """Return the kernels' library, or None if there is none for this CPU, or it was not built."""
+    """Return the kernels' library, or None if there is none for this CPU, or it was not built or cannot be loaded."""
     name = find_instruction_set()
     paths = [Path(__file__).parent / f"lib-{name}{suffix}".lower() for suffix in EXTENSION_SUFFIXES]
-    return next((ctypes.CDLL(str(path)) for path in paths if path.exists()), None)
+    for path in filter(Path.exists, paths):
+        with suppress(OSError, AttributeError):  # such as a build for another system, or a PyTorch without the loop
+            _load_parallel_for()
+            return ctypes.CDLL(str(path))
+    return None
 
 
 def launch(function: str, items: int, job: Job) -> None:
@@ -60,7 +65,7 @@ def launch(function: str, items: int, job: Job) -> None:
 def can_launch(*tensors: Tensor | None) -> bool:
     """Return whether the kernels can take these tensors. Under autocast, or where PyTorch records, they do not."""
     is_recorded = torch.compiler.is_compiling() or is_tracing() or is_in_torch_dispatch_mode()
-    if is_recorded or torch.is_autocast_enabled("cpu"):
+    if is_recorded or torch._C._are_functorch_transforms_active() or torch.is_autocast_enabled("cpu"):
         return False
     return load_library() is not None and all(_is_plain(tensor) for tensor in tensors if tensor is not None)
 
