@@ -34,6 +34,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # with more threads than cores, PyTorch
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
+if not os.environ.get("SEGWRIGHT_HUB"):  # no test may depend on the network, or on what was downloaded earlier
+    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(Path(__file__).parent / "no-such-cache")}
+
 os.fsync = lambda _: None  # it guards against a power cut, which no test makes
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with it ignored

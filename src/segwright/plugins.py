@@ -17,12 +17,14 @@ Group = Literal["tasks", "encoders", "networks", "losses", "metrics", "methods"]
 def list_plugins(group: Group) -> dict[str, EntryPoint]:
     """Return the entry points of `segwright.GROUP`, by their names in lower case and with `_` between words.
 
-    Each folder in `segwright/tasks` is an entry point too, which no other package can replace.
+    Each folder in `segwright/tasks` and the encoder `resnet18` are entry points too, which no package can replace.
     """
     points = list(entry_points(group=f"segwright.{group}"))
     if group == "tasks":
         folders = [each.name for each in pkgutil.iter_modules([f"{Path(__file__).parent}/tasks"]) if each.ispkg]
         points += [EntryPoint(name, f"segwright.tasks.{name}:task", "segwright.tasks") for name in folders]
+    if group == "encoders":
+        points.append(EntryPoint("resnet18", "segwright.networks.resnet:ResNet18", "segwright.encoders"))
     return {_normalised(point.name): point for point in points}
 
 

@@ -1,7 +1,5 @@
 """Loads public ViT and DINOv2 weights, and tokenizers: from a folder, or by their name on Hugging Face."""
 
-import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from torch import Tensor
 from segwright.errors import InputError
 from segwright.networks.transformer import TransformerConfig, resize_positions
 from segwright.planning.settings import Settings
+from segwright.storage.hub import fetch_file
 from segwright.storage.text import read_json
 
 _PARTS = ("out", "norms.0", "norms.1", "mlp.0", "mlp.2")
@@ -21,26 +20,6 @@ _PUBLISHED_PARTS = {
 }
 _SUPPORTED = {"hidden_act": "gelu", "use_swiglu_ffn": False, "num_channels": 3, "mlp_ratio": 4, "qkv_bias": True}
 _DEFAULT_IMAGE_SIDE = 224
-
-
-def fetch_file(name: str, file: str) -> Path:
-    """Return the path of a model's file. `name` is that file, a folder with it, or a name on Hugging Face."""
-    if Path(name).exists():
-        path = Path(name) if Path(name).is_file() else Path(name, file)
-        if not path.is_file():
-            raise InputError(f"{name}: holds no {file}. Give a model's folder as Hugging Face saves it.")
-        return path
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise InputError(f"{name}: does not exist, and is not a name on Hugging Face. Check the path.")
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(name, file))
-    except Exception as error:  # the exception types depend on the hub's HTTP library
-        raise InputError(
-            f"{name}: is no folder here, and Hugging Face gave no {file} by that name ({type(error).__name__}). "
-            "Check the name, or download the model and give its folder."
-        ) from error
 
 
 def read_vit_settings(name: str) -> Settings:

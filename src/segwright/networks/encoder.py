@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from segwright.choices import Choices, build_config, flatten_section
 from segwright.config import Config
 from segwright.errors import InputError, format_list, format_shape
+from segwright.kernels.library import PANEL
 from segwright.networks.architecture import Architecture
 from segwright.networks.blocks import ConvBlock
 from segwright.networks.modules import LAYERS, Cost, count_flops, count_parameters, layer_cost, record_calls
@@ -28,6 +29,11 @@ class Encoder(Config):
 
     A subclass's fields are its settings: `--set encoder.name=NAME --set encoder.FIELD=VALUE`.
     """
+
+    suits_kernels: ClassVar[bool] = False
+    """Whether it is made of Segwright's blocks, which the CPU kernels run."""
+    allows_wide_windows: ClassVar[bool] = False
+    """Whether its features do not depend on the size of the window, as they do with instance norm or attention."""
 
     def build(self, channels: int, dims: int) -> nn.Module:
         """Return a module with random weights, for images with `channels` channels and `dims` spatial axes.
@@ -47,6 +53,10 @@ class Encoder(Config):
 
     def load_pretrained(self, module: nn.Module) -> None:
         """Load weights into the module from `build`. It is called only when a run starts from scratch."""
+
+    def describe_weights(self) -> str:
+        """Return a few words that follow the encoder's name in the log."""
+        return ""
 
     def cost(self, channels: int, patch: Shape) -> Cost:
         """Return the cost of one forward pass, by which the planner fits the patch to the budget.
@@ -148,7 +158,11 @@ class EncoderArchitecture(Architecture):
 
     @property
     def allows_wide_windows(self) -> bool:
-        return False  # its norms and its attention are unknown
+        return self.encoder.allows_wide_windows and super().allows_wide_windows
+
+    @property
+    def suits_kernels(self) -> bool:
+        return self.encoder.suits_kernels and not any(width % PANEL for width in self.network.widths)
 
     @property
     def activations_per_voxel(self) -> float:
@@ -156,7 +170,7 @@ class EncoderArchitecture(Architecture):
         return super().activations_per_voxel + encoder
 
     def describe(self) -> str:
-        return f"with the encoder {self.name}"
+        return f"with the encoder {self.name}{self.encoder.describe_weights()}"
 
     def _build_unet(self, outputs: int) -> UNet:
         ones = self.network.strides[0]

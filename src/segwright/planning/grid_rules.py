@@ -12,6 +12,8 @@ from segwright.planning.fingerprint import Fingerprint
 from segwright.preprocessing.normalisation import Normalisation
 from segwright.volumes.box import Array
 
+THICK_SLICE_RATIO = 3
+"""Slices are thick if they are more than this many times as far apart as their pixels."""
 _MIN_VOXELS_ACROSS = 8  # the thickness that a thin class must keep on a coarser grid
 
 
@@ -72,6 +74,14 @@ def has_uniform_background(fingerprint: Fingerprint, channel: int, *, cropped: b
     return bool(np.median(fractions) > 0.15)
 
 
+def find_spanned_axes(choices: Choices, dims: int) -> Array:
+    """Return, for each axis, whether a patch extends along it. It does along all but `slice_axis`."""
+    axis = choices.values.get("slice_axis")
+    if axis is not None and dims != 3:
+        raise InputError("slice_axis is for volumes, and these images are 2D. Leave it out.")
+    return np.arange(dims) != axis
+
+
 def choose_spacing(
     choices: Choices, fingerprint: Fingerprint, size: Size, shapes: Array, thickness: Array
 ) -> tuple[Array, Array]:
@@ -85,20 +95,22 @@ def choose_spacing(
     reason = f"The median voxel size, in {'mm' if fingerprint.data.unit == 'mm' else 'voxels'}."
     thick = spacing.argmax()
     in_plane = np.delete(spacing, thick).max()
-    if spacing[thick] > 3 * in_plane and spacings[:, thick].std() > 0:
+    is_spanned = find_spanned_axes(choices, len(spacing))
+    if is_spanned.all() and spacing[thick] > THICK_SLICE_RATIO * in_plane and spacings[:, thick].std() > 0:
         spacing[thick] = max(np.percentile(spacings[:, thick], 10), in_plane)
         reason += " Across thick slices it is the 10th percentile, so that the thinner ones lose little."
 
-    limit = min(np.maximum(thickness / _MIN_VOXELS_ACROSS, spacing).min(), spacing.min() * size.max_coarsening)
+    dims = int(is_spanned.sum())
     side = spacing.min()
-    while side < limit and np.prod(extent / np.maximum(spacing, side)) > size.side[len(spacing)] ** len(spacing):
+    limit = min(np.maximum(thickness / _MIN_VOXELS_ACROSS, spacing)[is_spanned].min(), side * size.max_coarsening)
+    while side < limit and np.prod(extent / np.maximum(spacing, side), where=is_spanned) > size.side[dims] ** dims:
         side = min(side * 1.02, limit)
     if side > 1.25 * spacing.min():
         reason = (
             f"Coarser than the data's {format_shape(spacing.tolist())}, for more context. "
             f"Thin classes are still at least {_MIN_VOXELS_ACROSS} voxels across."
         )
-        spacing = np.maximum(spacing, side)
+        spacing = np.maximum(spacing, side * is_spanned)
     if choices.given.get("input_scale"):
         spacing = np.median(spacings, axis=0) / choices.given["input_scale"]
         reason = "The median voxel size, over input_scale."

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import ConfigDict, Field, PositiveFloat, TypeAdapter, model_validator
 
-from segwright.config import Config, UnitInterval
+from segwright.config import Axis, Config, UnitInterval
 from segwright.data.images.rules import VERSION_1_RULES, ReadingRules
 from segwright.data.labels.scheme import LabelScheme
 from segwright.data.splits.chunks import Chunks
@@ -78,6 +78,7 @@ class Plan(Config):
     crop: bool
     input_scale: tuple[PositiveFloat, ...] | None = None
     target_spacing: tuple[PositiveFloat, ...]
+    slice_axis: Axis | None = None
     normalisation: tuple[Normalisation, ...]
     patch: tuple[Annotated[int, Field(ge=1, le=4096)], ...]
     wide_windows: bool = False
@@ -137,7 +138,8 @@ class Plan(Config):
         if image.unit == data.unit == "mm":
             spacing = tuple(image.spacing[axis] for axis in orientation.order)
         if not self.planning.whole_images:
-            return Grids(orientation, spacing, self.target_spacing)
+            sizes = enumerate(self.target_spacing)
+            return Grids(orientation, spacing, tuple(spacing[n] if n == self.slice_axis else size for n, size in sizes))
         target = tuple(np.multiply(spacing, orientation.shape) / self.patch)
         return Grids(orientation, spacing, target, self.patch if self.preprocessing == "robust" else None)
 
@@ -201,6 +203,8 @@ class Plan(Config):
             axes = getattr(self.augmentation, name)
             if len(set(axes)) != len(axes) or any(axis >= len(self.patch) for axis in axes):
                 raise ValueError(f"augmentation.{name} must be distinct axes from 0 to {len(self.patch) - 1}")
+        if self.slice_axis is not None and (len(self.patch) != 3 or not self.planning.allows_slices):
+            raise ValueError("slice_axis is for the semantic segmentation of volumes")
         if any(channel.clip and channel.clip[0] >= channel.clip[1] for channel in self.normalisation):
             raise ValueError("normalisation: clip must be [low, high]")
         for name, method in self._built_in_methods.items():

@@ -36,11 +36,17 @@ def plan_rows(plan: Plan, reasons: Mapping[str, str]) -> list[tuple[str, str, st
                 rows.append((name, _format_value(value), reasons.get(name, "")))
         elif value.get("enabled", True) and OBSERVER_KEYS.isdisjoint(f"{name}.{key}" for key in value):
             explained = [key for key in value if reasons.get(f"{name}.{key}")]
-            shared = [f"{key} {_format_value(value[key])}" for key in value if key not in explained]
+            shared = [f"{key} {_format_value(_hide_folders(value[key]))}" for key in value if key not in explained]
             if shared:  # the settings with no reason of their own share the section's row
                 rows.append((name, "; ".join(shared), reasons.get(name, "")))
-            rows += [(f"{name}.{key}", _format_value(value[key]), reasons[f"{name}.{key}"]) for key in explained]
+            for key in explained:
+                rows.append((f"{name}.{key}", _format_value(_hide_folders(value[key])), reasons[f"{name}.{key}"]))
     return rows
+
+
+def _hide_folders(value: Any) -> Any:
+    """Return a setting, or only the name of an absolute path, which a report must not show."""
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
 
 def _list_choices(plan: Plan, reasons: Mapping[str, str]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import SIZES, Size, choose_normalisation, choose_preprocessing
 from segwright.planning.nnunet_rules import choose_nnunet_plan, choose_nnunet_validation
 from segwright.planning.plan import Plan, describe_wrong_task, find_planning
+from segwright.planning.pretrained_rules import ENCODER_SIZES, EncoderSize, choose_pretrained_encoder, uses_pretrained_encoder
 from segwright.planning.settings import Settings, build_plan, expand_axes, find_fields
 from segwright.planning.speed import Speed
 from segwright.planning.symmetry import find_upright_axes
@@ -43,6 +44,8 @@ class Resources:
     compiles: bool = False
     """Whether compiling the network is possible, and makes its steps faster."""
     ranks: int = 1
+    has_pretrained_weights: Callable[[], bool] = lambda: False
+    """Asked only where the pretrained encoder suits the data, since it may download them."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,12 @@ def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings
     """Return the plan of the largest size that the resources train well, or a preset plan. `settings` override it."""
     if settings.get("preset"):
         return _plan_preset(fingerprint, resources, settings)
-    best = _plan_size(SIZES[0], fingerprint, resources, settings)
-    for size in SIZES[1:]:
+    settings = expand_axes(settings, fingerprint.data.dims)
+    task = find_planning(fingerprint.task)
+    is_pretrained = uses_pretrained_encoder(fingerprint, task, settings, resources.has_pretrained_weights)
+    smallest, *others = ENCODER_SIZES if is_pretrained else SIZES
+    best = _plan_size(smallest, fingerprint, resources, settings)
+    for size in others:
         planned = _plan_size(size, fingerprint, resources, settings)
         if planned.steps < size.least_steps or planned.memory_bytes > resources.memory_bytes:
             break
@@ -80,6 +87,8 @@ def _plan_size(size: Size, fingerprint: Fingerprint, resources: Resources, setti
     task: TaskPlanning = find_planning(fingerprint.task)
     choices = _start_choices(fingerprint, resources, settings)
     choose_preprocessing(choices)
+    if isinstance(size, EncoderSize):
+        choose_pretrained_encoder(choices, fingerprint, size)
     choose_encoder(choices, fingerprint.data.dims)
     shape = task.choose_geometry(choices, fingerprint, size)
     spacing = np.array(choices.values["target_spacing"])
@@ -114,7 +123,7 @@ def _plan_size(size: Size, fingerprint: Fingerprint, resources: Resources, setti
     if not task.allows_geometric_changes:
         reason = "Intensity changes only, since the label may depend on position, direction or size."
         choices.choose_section("augmentation", reason, mirror_axes=[], turn_axes=[], rotation_degrees=0.0, scale=0.0)
-    choose_optimization(choices, draft.steps)
+    choose_optimization(choices, draft.steps, is_pretrained=isinstance(size, EncoderSize))
     return _finish_plan(choices, draft, resources, resources.memory_bytes / draft.memory_bytes)
 
 

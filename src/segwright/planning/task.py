@@ -12,7 +12,7 @@ from segwright.networks.architecture import Head
 from segwright.networks.unet_rules import fit_patch, fixed_divisor
 from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
-from segwright.planning.grid_rules import Size, choose_crop, choose_spacing, has_uniform_background
+from segwright.planning.grid_rules import Size, choose_crop, choose_spacing, find_spanned_axes, has_uniform_background
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.symmetry import find_directed_axes, find_upright_axes
 from segwright.volumes.box import Array
@@ -38,6 +38,10 @@ class TaskPlanning:
     """Whether each image is resized to one patch."""
     allows_wide_windows: ClassVar[bool] = False
     """Whether predictions stay calibrated in windows that are larger than the training patch."""
+    allows_pretrained_encoder: ClassVar[bool] = False
+    """Whether the planner may choose ImageNet's encoder for 2D images."""
+    allows_slices: ClassVar[bool] = False
+    """Whether a volume of thick slices can be learnt and predicted slice by slice."""
     allows_geometric_changes: ClassVar[bool] = True
     """Whether the labels stay valid when an image is cropped, shifted, mirrored, rotated or scaled."""
 
@@ -74,11 +78,12 @@ class TaskPlanning:
 
     def choose_geometry(self, choices: Choices, fingerprint: Fingerprint, size: Size) -> Array:
         """Choose `crop`, `target_spacing`, `patch` and `batch`. Return the median case's shape on that grid."""
-        dims = fingerprint.data.dims
         shapes = choose_crop(choices, fingerprint, self.reason_not_to_crop(choices, fingerprint))
         spacing, shape = choose_spacing(choices, fingerprint, size, shapes, self.thickness(fingerprint))
+        is_spanned = find_spanned_axes(choices, len(shape))
+        dims = int(is_spanned.sum())
         voxels = size.side[dims] ** dims
-        patch = fit_patch(choices, size.capacity, shape, spacing, voxels)
+        patch = fit_patch(choices, size.capacity, np.where(is_spanned, shape, 1), spacing, voxels)
         reason = "It covers" if (patch >= shape).all() else "The largest that this budget trains well; compare it with"
         patch = choices.choose("patch", patch, f"{reason} the median case, {format_shape(shape.tolist())}.")
         # Small images leave room for more of them, but more steps are worth more than a larger batch.

@@ -25,7 +25,7 @@ def choose_augmentation(choices: Choices, directed: Mapping[int, str], passes: f
     dims = len(spacing)
     evidence = "; ".join(f"along {'zyx'[axis - dims]}, {why}" for axis, why in sorted(directed.items()))
     reason = f"Not the axes where position matters: {evidence}." if directed else "Position matters along no axis."
-    free_axes = [axis for axis in range(dims) if axis not in directed]
+    free_axes = [axis for axis in range(dims) if axis not in directed and axis != choices.values.get("slice_axis")]
     mirrored = choices.choose("augmentation.mirror_axes", free_axes, reason)
     # Rotation across thick slices, or across a thin slab, would mostly interpolate or pad.
     extent = spacing * choices.values["patch"]
@@ -47,13 +47,14 @@ def choose_augmentation(choices: Choices, directed: Mapping[int, str], passes: f
     choices.choose_section("augmentation", reason, warp_share=0.7, **(_STRONG if is_strong else _MILD))
 
 
-def choose_optimization(choices: Choices, steps: int) -> None:
+def choose_optimization(choices: Choices, steps: int, *, is_pretrained: bool = False) -> None:
     """Choose the optimizer, the schedule and how often to validate, for a run of length `steps`."""
     name = choices.choose("optimizer.name", "muon")
     reason, values = OPTIMIZERS[name]
     if name == "muon":  # each update has a fixed size, so a short run needs a higher rate, a long run a lower
         factor = min(float(np.clip(steps, 400, 3000) / steps) ** 0.5, 3)
         momentum = round(values["momentum"] - 0.05 * max(factor - 1, 0), 2)
+        factor *= 2 if is_pretrained else 1  # ImageNet's weights are larger than new ones
         values = values | {"lr": float(f"{values['lr'] * factor:.2g}"), "momentum": momentum}
     choices.choose_section("optimizer", reason, **values)
     choices.choose_section("schedule", "A short warm-up, then a long fall to 0 at the budget's end.", name="trapezoid")

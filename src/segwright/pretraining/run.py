@@ -13,7 +13,7 @@ from segwright.choices import flatten_settings
 from segwright.engine.hardware import describe_device, fastest_precision
 from segwright.engine.probe import measure_convolution_flops
 from segwright.errors import Faults, InputError, format_list
-from segwright.interop.hub import fetch_file, read_vit_settings
+from segwright.interop.hub import read_vit_settings
 from segwright.logs import log
 from segwright.planning.settings import OBSERVER_KEYS
 from segwright.pretraining.config import StageConfig, open_sources, read_config
@@ -25,6 +25,7 @@ from segwright.pretraining.store import Record, Stage, Store
 from segwright.runs.job import Job, distributed_context
 from segwright.runs.run_folder import START_AFRESH
 from segwright.runs.trainer import Trainer, training_context
+from segwright.storage.hub import fetch_file
 from segwright.storage.checkpoint import read_record
 from segwright.storage.text import read_json, read_text
 from segwright.texts.vocabulary import Vocabulary

@@ -3,7 +3,7 @@
 import math
 import time
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import psutil
@@ -30,6 +30,7 @@ from segwright.planning.speed import measure_speed
 from segwright.planning.survey import Survey, survey_cases
 from segwright.planning.training_images import KnownImage, TrainingImages
 from segwright.predictions.placement import require_safe_file
+from segwright.runs.default_weights import fetch_default_weights
 from segwright.runs.job import Job
 from segwright.runs.leaks import exclude_copies, find_provenance, hold_out_new_patients
 from segwright.runs.loader import MIN_LOADING_FRACTION, shuffle_cases
@@ -153,6 +154,7 @@ def _estimate_resources(job: Job, surveyed: Survey) -> Resources:
         prefers_kernels=has_kernels(job.device) and fastest_precision(job.device, suits_kernels=True) == "fp32",
         compiles=compiles,
         ranks=job.ranks.world,
+        has_pretrained_weights=cache(partial(fetch_default_weights, job.deadline)),
     )
     if not job.budget.seconds:
         return resources

@@ -137,6 +137,8 @@ def _list_user_steps(model: Model, interface: Interface, *, is_normalised_inside
     if len(interface.patch) == 3:
         canonical = "for NIfTI, z runs from foot to head, y from back to front and x from left to right"
         notes.append(f"Orient it as in training: {canonical if model.task.plan else 'as nnU-Net read it'}.")
+    if model.task.plan and model.task.plan.slice_axis is not None:
+        notes.append(f"Leave the slices along {interface.axes[model.task.plan.slice_axis]} as they were acquired.")
     if interface.crops:
         notes.append("Crop any blank border first.")
     if measures_image and interface.preprocessing == "robust":

@@ -22,6 +22,7 @@ class InstancePlanning(TaskPlanning):
     ensemble_settings = ("maps", "decoder.name")
     shared_settings: ClassVar = TaskPlanning.shared_settings | {"ignore", "sections"}
     allows_wide_windows = True
+    allows_pretrained_encoder = True
 
     def output_names(self, plan: Plan, data: DataProfile) -> list[str]:
         return plan.maps.names

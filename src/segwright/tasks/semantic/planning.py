@@ -34,6 +34,8 @@ class SemanticPlanning(TaskPlanning):
     settings = SemanticSettings
     shared_settings: ClassVar = TaskPlanning.shared_settings | {"preset", "ignore", "sections", "custom.loss"}
     allows_wide_windows = True
+    allows_pretrained_encoder = True
+    allows_slices = True
 
     def choose_settings(self, choices: Choices, fingerprint: Fingerprint, spacing: Array) -> None:
         reason = "Cross-entropy minus Dice, summed over the batch, since a patch may lack a class."
