@@ -20,7 +20,17 @@ from segwright.planning.plan import DataProfile, Plan
 from segwright.storage.checkpoint import Checkpoint
 
 _MAX_MEMBERS = 1000
-_SHARED_SETTINGS = {"task", "spacing", "preprocessing", "crop", "target_spacing", "slice_axis", "normalisation", "patch"}
+_SHARED_SETTINGS = {
+    "task",
+    "spacing",
+    "preprocessing",
+    "crop",
+    "target_spacing",
+    "slice_axis",
+    "image_side",
+    "normalisation",
+    "patch",
+}
 
 
 def build_model(checkpoint: Checkpoint, device: torch.device, network: Network | None = None) -> Model:

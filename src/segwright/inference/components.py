@@ -1,6 +1,7 @@
-"""Keep only the largest connected component of a class. Voxels that share a corner are connected, and ties are kept."""
+"""Remove the smaller connected components of a class. Voxels that share a corner are connected, and ties are kept."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import scipy
@@ -22,8 +23,21 @@ def keep_largest(mask: Array, labels: LabelScheme, names: Collection[str]) -> No
             mask[inside == 0] &= ~mask.dtype.type(1 << structure.bit)
 
 
-def keep_largest_component(mask: Array, values: Collection[int], background: int = 0) -> None:
-    """Remove all but the largest component of the union of those values, in place."""
+@dataclass(frozen=True)
+class StrayRemoval:
+    """Removes, in place, the components of each class that are smaller than a fraction of its largest."""
+
+    labels: LabelScheme
+    fractions: Sequence[float]
+
+    def __call__(self, mask: Array) -> None:
+        for structure, fraction in zip(self.labels.structures, self.fractions, strict=True):
+            if fraction:
+                keep_largest_component(mask, structure.values, self.labels.values[0], fraction)
+
+
+def keep_largest_component(mask: Array, values: Collection[int], background: int = 0, fraction: float = 1) -> None:
+    """Remove the components of the union of those values that are below a fraction of the largest, in place."""
     inside = np.zeros(mask.shape, bool)
     for value in values:
         inside |= mask == value
@@ -35,4 +49,4 @@ def keep_largest_component(mask: Array, values: Collection[int], background: int
     for layer in ids:  # all at once, the ids would be copied as 64-bit integers
         sizes += np.bincount(layer.ravel(), minlength=count + 1)
     sizes[0] = 0
-    mask[box.slices][((sizes > 0) & (sizes < sizes.max()))[ids]] = background
+    mask[box.slices][((sizes > 0) & (sizes < fraction * sizes.max()))[ids]] = background

@@ -150,7 +150,8 @@ class PlanPreprocessor(Preprocessor):
         warn_of_unusual_spacing(grids.spacing, seen, name)
         measured = measure_image(read_box, grids.orientation.shape, self.normalisation, crop=True)
         appearance = measure_appearance(measured.unpad(read_box), measured.crop)
-        warn_of_unusual_appearance(appearance, seen, self.normalisation, name, states_spacing=states_spacing)
+        has_scale = states_spacing or bool(self.plan.image_side)
+        warn_of_unusual_appearance(appearance, seen, self.normalisation, name, has_scale=has_scale)
         return measured
 
     def plan_windows(self, shape: Shape, tta: str, device: torch.device) -> WindowPlan:

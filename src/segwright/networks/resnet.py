@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import ClassVar
 
@@ -91,7 +92,9 @@ class _BasicBlock(nn.Module):
         stride = (1, 1) if channels == width else (2, 2)
         self.first = ConvBlock(channels, width, (3, 3), stride, _STYLE)
         self.second = ConvBlock(width, width, (3, 3), (1, 1), _STYLE, act=False)
-        self.shortcut = nn.Identity() if channels == width else ConvBlock(channels, width, (1, 1), stride, _STYLE, act=False)
+        self.shortcut = (
+            nn.Identity() if channels == width else ConvBlock(channels, width, (1, 1), stride, _STYLE, act=False)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return activate(self.second(self.first(x)) + self.shortcut(x), 0)
@@ -100,7 +103,7 @@ class _BasicBlock(nn.Module):
 class _Network(nn.ModuleList):
     def __init__(self, channels: int, stages: int, slice_axis: int) -> None:
         super().__init__([ConvBlock(channels, _WIDTHS[0], (7, 7), (2, 2), _STYLE)])
-        for inputs, width in zip(_WIDTHS[:stages], _WIDTHS[1:], strict=False):
+        for inputs, width in pairwise(_WIDTHS[: stages + 1]):
             self.append(nn.Sequential(_BasicBlock(inputs, width), _BasicBlock(width, width)))
         self._slice_dim = 2 + slice_axis
 

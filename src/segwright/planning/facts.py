@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ from segwright.volumes.volume import Volume
 
 _SAMPLED_VOXELS = 20_000
 _MIN_LABELLED_SPECK_FRACTION = 0.005  # a dot is labelled with a ball of up to 200 voxels
+_MAX_BLANK_RUN = 10
+_MIN_BLANK_AREA = 100  # in voxels
 _INTENSITY_SAMPLES = 2000
 _FOREGROUND_SAMPLES = 400_000
 
@@ -107,6 +110,8 @@ class CaseFacts(LabelFacts):
     constant: tuple[int, ...]
     """The indices of the constant channels."""
     alignment: Alignment | None
+    has_blank_slices: bool
+    """Whether some slices have no label, though the slices on both sides have much of it in the same place."""
     texture: Array
     thumbnail: Array
     checksum: str | None
@@ -161,10 +166,24 @@ def measure_case(
         ranges=measure_value_ranges(stored),
         constant=tuple(c for c, x in enumerate(intensities) if x.min() == x.max() and np.ptp(image.array[c]) == 0),
         alignment=measure_alignment(image.array, indices, ignored) if align and reader.labels.is_dense else None,
+        has_blank_slices=reader.labels.is_dense and ignored is None and _has_blank_slices(indices),
         texture=measure_texture(image),
         thumbnail=(thumbnail - thumbnail.mean()) / max(thumbnail.std(), 1e-9),
         checksum=voxel_checksum(stored, dims),
     )
+
+
+def _has_blank_slices(indices: Array) -> bool:
+    for axis in range(3) if indices.ndim == 3 else ():
+        slices = np.moveaxis(indices, axis, 0)
+        labelled = np.flatnonzero(slices.any((1, 2)))
+        for first, second in pairwise(labelled):
+            if 1 < second - first <= 1 + _MAX_BLANK_RUN:
+                before = slices[first] > 0
+                after = slices[second] > 0
+                if (before & after).sum() > max((before | after).sum() / 4, _MIN_BLANK_AREA):
+                    return True
+    return False
 
 
 def _measure_values(indices: Array) -> list[ValueFacts]:

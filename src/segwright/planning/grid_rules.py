@@ -14,7 +14,6 @@ from segwright.volumes.box import Array
 
 THICK_SLICE_RATIO = 3
 """Slices are thick if they are more than this many times as far apart as their pixels."""
-_MIN_VOXELS_ACROSS = 8  # the thickness that a thin class must keep on a coarser grid
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,8 @@ class Size:
     """How much coarser than the data the network's grid may be."""
     max_batch_growth: int = 1
     """How many times larger the batch may be, where the images are smaller than the patch could be."""
+    least_across: int = 8
+    """The thickness in voxels that a thin class must keep on a coarser grid."""
 
 
 # Small patches come four at a time: with two, batch norm and Dice see too little, and Dice fell by over 0.1.
@@ -102,13 +103,13 @@ def choose_spacing(
 
     dims = int(is_spanned.sum())
     side = spacing.min()
-    limit = min(np.maximum(thickness / _MIN_VOXELS_ACROSS, spacing)[is_spanned].min(), side * size.max_coarsening)
+    limit = min(np.maximum(thickness / size.least_across, spacing)[is_spanned].min(), side * size.max_coarsening)
     while side < limit and np.prod(extent / np.maximum(spacing, side), where=is_spanned) > size.side[dims] ** dims:
         side = min(side * 1.02, limit)
     if side > 1.25 * spacing.min():
         reason = (
             f"Coarser than the data's {format_shape(spacing.tolist())}, for more context. "
-            f"Thin classes are still at least {_MIN_VOXELS_ACROSS} voxels across."
+            f"Thin classes are still at least {size.least_across} voxels across."
         )
         spacing = np.maximum(spacing, side * is_spanned)
     if choices.given.get("input_scale"):

@@ -32,6 +32,7 @@ def warn_of_mistakes(dataset: Dataset, fingerprint: Fingerprint) -> bool:
     are_misplaced = warn_of_misplaced_labels(alignments, [structure.name for structure in scheme.structures])
     _warn_of_duplicates(cases, dataset.groups)
     _warn_of_constant_images(cases)
+    _warn_of_blank_slices(cases)
     _warn_of_odd_spacings([facts for facts in cases if facts.unit == "mm"])
     _warn_of_odd_intensities(replace(fingerprint, cases=cases))
     return are_misplaced
@@ -60,6 +61,16 @@ def _warn_of_constant_images(cases: Sequence[CaseFacts]) -> None:
             names.append(f"{facts.case.images[0]} (channel {format_list(facts.constant)})")
     if names:
         log.warning("%s: holds one constant value. Export it again, or remove it.", format_list(names))
+
+
+def _warn_of_blank_slices(cases: Sequence[CaseFacts]) -> None:
+    labels = dict.fromkeys(facts.case.label for facts in cases if facts.has_blank_slices)
+    if labels:
+        log.warning(
+            "%s: some slices have no label, though the slices on both sides do. They train and score as background, "
+            "and cut objects apart. If they were skipped, fill them with an unused value, and give --set ignore=VALUE.",
+            format_list(labels),
+        )
 
 
 def _warn_of_odd_spacings(cases: Sequence[CaseFacts]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import ConfigDict, Field, PositiveFloat, TypeAdapter, model_validator
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, TypeAdapter, model_validator
 
 from segwright.config import Axis, Config, UnitInterval
 from segwright.data.images.rules import VERSION_1_RULES, ReadingRules
@@ -79,6 +79,7 @@ class Plan(Config):
     input_scale: tuple[PositiveFloat, ...] | None = None
     target_spacing: tuple[PositiveFloat, ...]
     slice_axis: Axis | None = None
+    image_side: PositiveInt | None = None
     normalisation: tuple[Normalisation, ...]
     patch: tuple[Annotated[int, Field(ge=1, le=4096)], ...]
     wide_windows: bool = False
@@ -138,7 +139,8 @@ class Plan(Config):
         if image.unit == data.unit == "mm":
             spacing = tuple(image.spacing[axis] for axis in orientation.order)
         if not self.planning.whole_images:
-            sizes = enumerate(self.target_spacing)
+            scale = math.sqrt(math.prod(orientation.shape)) / self.image_side if self.image_side else 1
+            sizes = enumerate(size * scale for size in self.target_spacing)
             return Grids(orientation, spacing, tuple(spacing[n] if n == self.slice_axis else size for n, size in sizes))
         target = tuple(np.multiply(spacing, orientation.shape) / self.patch)
         return Grids(orientation, spacing, target, self.patch if self.preprocessing == "robust" else None)
@@ -205,6 +207,8 @@ class Plan(Config):
                 raise ValueError(f"augmentation.{name} must be distinct axes from 0 to {len(self.patch) - 1}")
         if self.slice_axis is not None and (len(self.patch) != 3 or not self.planning.allows_slices):
             raise ValueError("slice_axis is for the semantic segmentation of volumes")
+        if self.image_side and (len(self.patch) != 2 or self.chunks.enabled or not self.planning.allows_image_side):
+            raise ValueError("image_side is for the semantic segmentation of 2D images, without chunks")
         if any(channel.clip and channel.clip[0] >= channel.clip[1] for channel in self.normalisation):
             raise ValueError("normalisation: clip must be [low, high]")
         for name, method in self._built_in_methods.items():

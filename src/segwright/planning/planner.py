@@ -18,12 +18,18 @@ from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.grid_rules import SIZES, Size, choose_normalisation, choose_preprocessing
 from segwright.planning.nnunet_rules import choose_nnunet_plan, choose_nnunet_validation
 from segwright.planning.plan import Plan, describe_wrong_task, find_planning
-from segwright.planning.pretrained_rules import ENCODER_SIZES, EncoderSize, choose_pretrained_encoder, uses_pretrained_encoder
+from segwright.planning.pretrained_rules import (
+    ENCODER_SIZES,
+    EncoderSize,
+    choose_pretrained_encoder,
+    uses_pretrained_encoder,
+)
 from segwright.planning.settings import Settings, build_plan, expand_axes, find_fields
 from segwright.planning.speed import Speed
 from segwright.planning.symmetry import find_upright_axes
 from segwright.planning.task import TaskPlanning
 from segwright.planning.training_rules import choose_augmentation, choose_optimization
+from segwright.planning.view_rules import choose_view, find_slice_axis
 
 _COPIES_OF_AN_ACTIVATION = 4  # the convolution's output, the norm's, a concatenation and a gradient
 _BYTES_PER_SCORE = 32
@@ -72,7 +78,8 @@ def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings
         return _plan_preset(fingerprint, resources, settings)
     settings = expand_axes(settings, fingerprint.data.dims)
     task = find_planning(fingerprint.task)
-    is_pretrained = uses_pretrained_encoder(fingerprint, task, settings, resources.has_pretrained_weights)
+    slice_axis = find_slice_axis(fingerprint, task, settings)
+    is_pretrained = uses_pretrained_encoder(fingerprint, task, settings, slice_axis, resources.has_pretrained_weights)
     smallest, *others = ENCODER_SIZES if is_pretrained else SIZES
     best = _plan_size(smallest, fingerprint, resources, settings)
     for size in others:
@@ -87,8 +94,9 @@ def _plan_size(size: Size, fingerprint: Fingerprint, resources: Resources, setti
     task: TaskPlanning = find_planning(fingerprint.task)
     choices = _start_choices(fingerprint, resources, settings)
     choose_preprocessing(choices)
+    choose_view(choices, fingerprint, task, settings)
     if isinstance(size, EncoderSize):
-        choose_pretrained_encoder(choices, fingerprint, size)
+        choose_pretrained_encoder(choices, size)
     choose_encoder(choices, fingerprint.data.dims)
     shape = task.choose_geometry(choices, fingerprint, size)
     spacing = np.array(choices.values["target_spacing"])
@@ -119,7 +127,7 @@ def _plan_size(size: Size, fingerprint: Fingerprint, resources: Resources, setti
         directed = find_upright_axes(fingerprint) | directed
     samples = draft.steps * draft.plan.batch * draft.plan.accumulate
     passes = samples * np.prod(np.minimum(patch, shape) / shape) / len(fingerprint.all_cases)
-    choose_augmentation(choices, directed, float(passes))
+    choose_augmentation(choices, directed, float(passes), is_pretrained=isinstance(size, EncoderSize))
     if not task.allows_geometric_changes:
         reason = "Intensity changes only, since the label may depend on position, direction or size."
         choices.choose_section("augmentation", reason, mirror_axes=[], turn_axes=[], rotation_degrees=0.0, scale=0.0)

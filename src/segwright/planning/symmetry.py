@@ -10,6 +10,7 @@ from segwright.volumes.box import Array
 _MIN_CASES = 5
 _MIN_OFFSET = 0.03  # as a fraction of the image's length
 _STANDARD_ERRORS = 4
+_MIN_OFFSET_IN_SPREADS = 0.75  # among many cases, even a lesion's slight leaning to one side is significant
 
 
 def find_directed_axes(fingerprint: Fingerprint) -> dict[int, str]:
@@ -28,7 +29,7 @@ def find_directed_axes(fingerprint: Fingerprint) -> dict[int, str]:
         positions = centres[..., axis]
         # The gap between two classes stays the same even where the field of view moves from case to case.
         gaps = _bias(positions[:, :, None] - positions[:, None, :], limit_in_few_cases=0.15)
-        offsets = _bias(positions - 0.5)
+        offsets = _bias(positions - 0.5, least_spreads=_MIN_OFFSET_IN_SPREADS)
         if gaps.any():
             first, second = np.unravel_index(gaps.argmax(), gaps.shape)
             directed[axis] = f"classes {structures[first].name} and {structures[second].name} usually lie in one order"
@@ -53,13 +54,14 @@ def find_upright_axes(fingerprint: Fingerprint) -> dict[int, str]:
     return found
 
 
-def _bias(samples: Array, limit_in_few_cases: float = np.inf) -> Array:
+def _bias(samples: Array, limit_in_few_cases: float = np.inf, least_spreads: float = 0) -> Array:
     """Return the absolute mean over the first axis where it is significant, and 0 elsewhere. NaN is skipped."""
     counts = np.isfinite(samples).sum(0)
     mean = np.nansum(samples, 0) / np.maximum(counts, 1)
     error = np.sqrt(np.nansum((samples - mean) ** 2, 0) / np.maximum(counts * (counts - 1), 1))
     # With few cases chance cannot be ruled out, so only a wide gap counts, and only if the whole set is that small.
-    limit = np.where(counts >= _MIN_CASES, np.maximum(_STANDARD_ERRORS * error, _MIN_OFFSET), np.inf)
+    errors = np.maximum(_STANDARD_ERRORS, least_spreads * np.sqrt(counts))
+    limit = np.where(counts >= _MIN_CASES, np.maximum(errors * error, _MIN_OFFSET), np.inf)
     if len(samples) < _MIN_CASES:
         limit = np.full(mean.shape, limit_in_few_cases)
     return np.where(np.abs(mean) > limit, np.abs(mean), 0)

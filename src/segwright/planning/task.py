@@ -38,8 +38,8 @@ class TaskPlanning:
     """Whether each image is resized to one patch."""
     allows_wide_windows: ClassVar[bool] = False
     """Whether predictions stay calibrated in windows that are larger than the training patch."""
-    allows_pretrained_encoder: ClassVar[bool] = False
-    """Whether the planner may choose ImageNet's encoder for 2D images."""
+    allows_image_side: ClassVar[bool] = False
+    """Whether pictures of different sizes may be scaled to one area, where the labels show that scale follows size."""
     allows_slices: ClassVar[bool] = False
     """Whether a volume of thick slices can be learnt and predicted slice by slice."""
     allows_geometric_changes: ClassVar[bool] = True
@@ -54,6 +54,10 @@ class TaskPlanning:
 
     def choose_settings(self, choices: Choices, fingerprint: Fingerprint, spacing: Array) -> None:
         """Choose the task-specific settings from the data. `spacing` is the network's voxel size."""
+
+    def suits_pretrained_encoder(self, fingerprint: Fingerprint) -> bool:
+        """Return whether ImageNet's encoder is the default for these 2D images or slices."""
+        return False
 
     def check_plan(self, plan: Plan) -> None:
         """Raise a `ValueError` if the task's settings contradict the rest of the plan."""

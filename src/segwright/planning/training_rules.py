@@ -8,6 +8,7 @@ import numpy as np
 from segwright.choices import Choices
 
 _MAX_MILD_PASSES = 30  # more passes over the data would overfit without strong augmentation
+_MAX_MILD_PRETRAINED_PASSES = 3  # a pretrained encoder overfits sooner
 _MILD = {"rotation_degrees": 6.0, "scale": 0.06, "contrast": 0.1, "brightness": 0.1, "gamma": 0.0, "noise": 0.0}
 _STRONG = {"rotation_degrees": 10.0, "scale": 0.15, "contrast": 0.15, "brightness": 0.15, "gamma": 0.25, "noise": 0.05}
 OPTIMIZERS = {
@@ -19,7 +20,9 @@ OPTIMIZERS = {
 """The reason and the usual settings of each optimizer."""
 
 
-def choose_augmentation(choices: Choices, directed: Mapping[int, str], passes: float) -> None:
+def choose_augmentation(
+    choices: Choices, directed: Mapping[int, str], passes: float, *, is_pretrained: bool = False
+) -> None:
     """Choose the augmentation. `directed` axes are not mirrored. The run will see each voxel about `passes` times."""
     spacing = np.array(choices.values["target_spacing"])
     dims = len(spacing)
@@ -41,7 +44,7 @@ def choose_augmentation(choices: Choices, directed: Mapping[int, str], passes: f
     else:
         choices.choose("augmentation.turn_axes", [])
 
-    is_strong = passes > _MAX_MILD_PASSES
+    is_strong = passes > (_MAX_MILD_PRETRAINED_PASSES if is_pretrained else _MAX_MILD_PASSES)
     often = f"about {passes:,.0f} times" if passes >= 1.5 else "once at most"
     reason = f"{'Strong' if is_strong else 'Mild'}: the run will see each voxel {often}."
     choices.choose_section("augmentation", reason, warp_share=0.7, **(_STRONG if is_strong else _MILD))
@@ -56,6 +59,9 @@ def choose_optimization(choices: Choices, steps: int, *, is_pretrained: bool = F
         momentum = round(values["momentum"] - 0.05 * max(factor - 1, 0), 2)
         factor *= 2 if is_pretrained else 1  # ImageNet's weights are larger than new ones
         values = values | {"lr": float(f"{values['lr'] * factor:.2g}"), "momentum": momentum}
+    if is_pretrained:
+        choices.choose("optimizer.slow", ["encoder.backbone."], "Slower, so that what ImageNet taught is kept.")
+        choices.choose("optimizer.slow_share", 0.25)
     choices.choose_section("optimizer", reason, **values)
     choices.choose_section("schedule", "A short warm-up, then a long fall to 0 at the budget's end.", name="trapezoid")
     times = int(np.clip(steps // 100, 5, 100))

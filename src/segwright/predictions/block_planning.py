@@ -11,6 +11,7 @@ from segwright.engine.hardware import keep_freed_memory
 from segwright.errors import InputError
 from segwright.inference import memory
 from segwright.inference.blocks.job import BlockJob, Layout
+from segwright.inference.components import StrayRemoval
 from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.inference.preprocessor import PlanPreprocessor
@@ -76,12 +77,13 @@ def _check_blocks(request: Request, paths: Sequence[Path]) -> None:
             f"{paths[0]}: only HDF5, Zarr, N5, TIFF, slices and tiles are read in blocks, "
             "and only with the model's number of axes. Convert it."
         )
+    keeps_largest = not all(isinstance(step, StrayRemoval) for step in model.postprocessing)  # blocks keep the strays
     for feature, is_requested in (
         ("--uncertainty", options.uncertainty),
         ("--confidence", options.confidence),
         ("--overlays", request.draw_overlay),
         ("output_scale", set(options.settings.output_scale or ()) - {1}),
-        ("Keeping the largest part, which --no-postprocessing turns off,", model.postprocessing),
+        ("Keeping the largest part, which --no-postprocessing turns off,", keeps_largest),
     ):
         if is_requested:
             raise InputError(f"{feature} needs the whole volume, and cannot go with blocks. Leave it out.")

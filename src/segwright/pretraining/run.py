@@ -25,8 +25,8 @@ from segwright.pretraining.store import Record, Stage, Store
 from segwright.runs.job import Job, distributed_context
 from segwright.runs.run_folder import START_AFRESH
 from segwright.runs.trainer import Trainer, training_context
-from segwright.storage.hub import fetch_file
 from segwright.storage.checkpoint import read_record
+from segwright.storage.hub import fetch_file
 from segwright.storage.text import read_json, read_text
 from segwright.texts.vocabulary import Vocabulary
 from segwright.training.setup import build_methods

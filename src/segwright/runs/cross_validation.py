@@ -22,7 +22,16 @@ from segwright.runs.run_folder import RunFolder
 from segwright.runs.run_report import report_cross_validation, report_finished
 from segwright.runs.trainer import Trainer
 
-_GRID_SETTINGS = ("preprocessing", "crop", "target_spacing", "slice_axis", "normalisation", "patch", "wide_windows")
+_GRID_SETTINGS = (
+    "preprocessing",
+    "crop",
+    "target_spacing",
+    "slice_axis",
+    "image_side",
+    "normalisation",
+    "patch",
+    "wide_windows",
+)
 _ENSEMBLE_SETTINGS = ("task", *_GRID_SETTINGS, "network", "encoder", "augmentation.mirror_axes")
 """Settings that the planner might choose differently for each fold, but that the members of an ensemble must share."""
 _POOLING_FRACTION = 0.02

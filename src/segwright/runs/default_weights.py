@@ -38,6 +38,8 @@ def fetch_default_weights(deadline: float) -> bool:
         thread.join(_MAX_DOWNLOAD_FRACTION * (deadline - time.monotonic()) if deadline < math.inf else None)
     if not arrived.is_set():
         cause = "did not arrive in time" if answered.is_set() else "are not here, and Hugging Face cannot be reached"
-        log.warning("ImageNet's weights %s, so the network trains from scratch. See 'Pretrained weights' in the manual.", cause)
+        log.warning(
+            "ImageNet's weights %s, so the network trains from scratch. See 'Pretrained weights' in the manual.", cause
+        )
         return False
     return True

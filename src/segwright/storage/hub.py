@@ -7,7 +7,7 @@ from segwright.errors import InputError
 
 
 def fetch_file(name: str, file: str) -> Path:
-    """Return the path of a model's file. `name` is that file, a folder with it, or `NAME[@REVISION]` on Hugging Face."""
+    """Return a model's file. `name` is that file, a folder with it, or `NAME[@REVISION]` on Hugging Face."""
     if Path(name).exists():
         path = Path(name) if Path(name).is_file() else Path(name, file)
         if not path.is_file():

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from segwright.volumes.formats.ome_zarr import Level
 
 FORMAT = 1
-_PREDICTION_SETTINGS = {"spacing", "crop", "target_spacing", "slice_axis", "normalisation", "patch"}
+_PREDICTION_SETTINGS = {"spacing", "crop", "target_spacing", "slice_axis", "image_side", "normalisation", "patch"}
 _DIFFERENCES = {"model": "another model", "options": "other options", "input": "another image"}
 _DIGEST_LENGTH = 16
 

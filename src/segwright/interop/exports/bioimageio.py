@@ -139,6 +139,8 @@ def _list_user_steps(model: Model, interface: Interface, *, is_normalised_inside
         notes.append(f"Orient it as in training: {canonical if model.task.plan else 'as nnU-Net read it'}.")
     if model.task.plan and model.task.plan.slice_axis is not None:
         notes.append(f"Leave the slices along {interface.axes[model.task.plan.slice_axis]} as they were acquired.")
+    if model.task.plan and model.task.plan.image_side:
+        notes.append(f"Before that, scale it to the area of a square of {model.task.plan.image_side} pixels a side.")
     if interface.crops:
         notes.append("Crop any blank border first.")
     if measures_image and interface.preprocessing == "robust":
@@ -148,7 +150,7 @@ def _list_user_steps(model: Model, interface: Interface, *, is_normalised_inside
         )
     notes.append(f"{model.task.outputs.meaning} The channels are, in order: {', '.join(model.task.outputs.names)}.")
     if model.postprocessing:
-        notes.append("The model's postprocessing, which keeps the largest part of some classes, is not applied.")
+        notes.append("The model's postprocessing, which removes small pieces of some classes, is not applied.")
     return notes
 
 

@@ -82,6 +82,7 @@ def export_onnx(model: Model, about: Mapping[str, Any]) -> bytes:
         "crop": interface.crops,
         "spacing": None if outputs.is_whole_image else model.preprocessor.spacing,
         "slice_axis": model.task.plan.slice_axis if model.task.plan else None,
+        "image_side": model.task.plan.image_side if model.task.plan else None,
         "resize_to": interface.patch if outputs.is_whole_image else None,
         "unit": interface.unit,
         "channels": interface.inputs,

@@ -93,9 +93,9 @@ def warn_of_unusual_appearance(
     normalisations: Sequence[Normalisation],
     name: object,
     *,
-    states_spacing: bool,
+    has_scale: bool,
 ) -> None:
-    """Warn if an image has unusual intensities, is inverted or, unless it `states_spacing`, seems rescaled."""
+    """Warn if an image has unusual intensities, is inverted or, unless its scale is known, seems rescaled."""
     for index, normalisation in enumerate(normalisations):
         # Any other normalisation adapts to the image's range.
         is_fixed = (normalisation.clip, normalisation.mean, normalisation.std) != (None, None, None)
@@ -108,7 +108,7 @@ def warn_of_unusual_appearance(
         return
     inverted, magnified, reduced = model.weigh_evidence(image)
     emit_warning(ImageWarning(name, _INVERTED, (), inverted, model.needed[0], model.needed_by_most, penalty=0.5))
-    if not states_spacing and inverted <= 0:
+    if not has_scale and inverted <= 0:
         # Cells and lesions vary in size by nature, so one image among many needs more evidence.
         emit_warning(ImageWarning(name, _MAGNIFIED, (), magnified, model.needed[1], model.needed_by_most, penalty=2))
         emit_warning(ImageWarning(name, _REDUCED, (), reduced, model.needed[2], model.needed_by_most, penalty=2))

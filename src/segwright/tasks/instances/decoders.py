@@ -10,6 +10,7 @@ import numpy as np
 import scipy
 
 from segwright.tasks.instances.agglomeration import agglomerate, find_edges, pool_edges
+from segwright.tasks.instances.flows import follow_flows
 from segwright.tasks.instances.settings import Decoder, Maps
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.ids import count_voxels, label_components
@@ -21,6 +22,7 @@ DEFAULT_THRESHOLDS = {
     "contour": 0.5,
     "distance": 0.2,
     "affinity": 0.5,
+    "certainty": 0.6,
     "least_marker": 2,
     "least_size": 8,
 }
@@ -78,6 +80,13 @@ class PredictedMaps:
     def _decode_watershed(self, thresholds: _Thresholds) -> Array:
         mask = self._foreground(thresholds)
         return self._flood_all(self._find_markers(thresholds, mask), mask)
+
+    def _decode_flow(self, thresholds: _Thresholds) -> Array:
+        mask = self._foreground(thresholds)
+        basins = _remove_small(follow_flows(self._channels("flow"), mask, self.scale), thresholds["least_size"])
+        ids = self._flood_all(basins, mask)
+        sums = np.bincount(ids[mask], self._channels("binary")[0][mask], minlength=1)
+        return ids * (sums > 255 * thresholds["certainty"] * count_voxels(ids))[ids]
 
     def _decode_polarity(self, thresholds: _Thresholds) -> Array:
         pre, post, either = self._channels("polarity")

@@ -11,6 +11,7 @@ from segwright.data.description import Description
 from segwright.data.labels.objects import renumber_objects
 from segwright.data.labels.scheme import LabelScheme
 from segwright.data.task_labels import LabelFacts, Resample, TaskLabels
+from segwright.tasks.instances.flows import measure_reach
 from segwright.volumes.box import Array
 from segwright.volumes.ids import count_voxels, find_touching_voxels
 from segwright.volumes.volume import Volume
@@ -22,6 +23,10 @@ class ObjectFacts:
 
     sizes: Array
     filled: float
+    reach: float
+    """How far the objects' voxels lie from their centroids."""
+    bent: float
+    """The fraction of the objects with voxels from which no straight path leads to the centroid."""
 
 
 class ObjectMasks(TaskLabels):
@@ -46,7 +51,8 @@ class ObjectMasks(TaskLabels):
     def measure(self, label: Volume) -> ObjectFacts:
         ids = label.array[0]
         voxels = count_voxels(np.maximum(ids, 0))[1:]
-        return ObjectFacts(voxels[voxels > 0], voxels.sum() / max(np.count_nonzero(ids >= 0), 1))
+        filled = voxels.sum() / max(np.count_nonzero(ids >= 0), 1)
+        return ObjectFacts(voxels[voxels > 0], filled, *measure_reach(np.maximum(ids, 0)))
 
     def encode_mask(self, mask: Volume, scheme: LabelScheme, resample: Resample) -> tuple[Array, Array]:
         ids = resample(mask, "nearest")

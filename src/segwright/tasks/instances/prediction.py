@@ -17,7 +17,8 @@ from segwright.inference.task import DecodingMemory, TaskPrediction, TuningTime
 from segwright.planning.plan import Plan
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.tasks.instances.decoders import PredictedMaps, id_type, join_sides, object_table
-from segwright.tasks.instances.settings import DECODER_TARGETS, Decoder
+from segwright.tasks.instances.flows import reorient_flows
+from segwright.tasks.instances.settings import DECODER_TARGETS, Decoder, Maps
 from segwright.tasks.instances.stitching import InstanceSteps
 from segwright.tasks.instances.tuning import TUNING_VOXELS, crop_for_tuning, tune_decoder
 from segwright.volumes.box import Array, Shape
@@ -49,13 +50,13 @@ class InstancePrediction(TaskPrediction):
         maps = self.plan.maps
         meaning = "Each channel is a map from 0 to 1, from which objects have to be decoded."
         if any(maps.is_signed):
-            meaning += " A distance d, from -1 to 1, is given as (d + 1) / 2."
+            meaning += " A distance or a flow d, from -1 to 1, is given as (d + 1) / 2."
         return OutputSpec(
             names=maps.names,
             activate=maps.activate,
             meaning=meaning,
             value_ranges=[(-1 if is_signed else 0, 1) for is_signed in maps.is_signed],
-            reorient=partial(reorient_affinities, offsets=maps.offsets) if maps.offsets else None,
+            reorient=partial(reorient_maps, maps=maps) if {"affinity", "flow"} & maps.spans.keys() else None,
             can_swap_yx=set(maps.offsets.values()) == set(map(_swap_yx, maps.offsets.values())),
         )
 
@@ -93,7 +94,12 @@ class InstancePrediction(TaskPrediction):
 
     def decoding_memory(self, voxels: int, network_voxels: int, options: Options) -> DecodingMemory:
         channels = self.outputs.channels
-        decoder_bytes = {"mutex": 200 + 30 * channels, "affinity-components": 130, "agglomeration": 36 + 4 * channels}
+        decoder_bytes = {
+            "mutex": 200 + 30 * channels,
+            "affinity-components": 130,
+            "agglomeration": 36 + 4 * channels,
+            "flow": 90,
+        }
         bytes_per_voxel = channels + decoder_bytes.get(self.choose_decoder(options).name, 44)
         return DecodingMemory(voxels * channels, voxels * bytes_per_voxel)
 
@@ -140,6 +146,12 @@ class InstancePrediction(TaskPrediction):
             if unrounded is not None:
                 unrounded[:, *box.slices] = tile.cpu().numpy()
         return self.wrap_maps(values, scores.inverse)
+
+
+def reorient_maps(batch: Tensor, transform: Transform, maps: Maps) -> Tensor:
+    """Correct the maps that have a direction, after a transform of the image has been undone."""
+    batch = reorient_affinities(batch, transform, maps.offsets)
+    return reorient_flows(batch, transform, maps.spans["flow"]) if "flow" in maps.spans else batch
 
 
 def reorient_affinities(batch: Tensor, transform: Transform, offsets: Mapping[int, Shape]) -> Tensor:

@@ -10,8 +10,8 @@ from torch import Tensor
 from segwright.config import Config, UnitInterval
 from segwright.volumes.box import Shape
 
-Kind = Literal["binary", "contour", "instance-distance", "signed-distance", "affinity", "polarity"]
-Weighting = Literal["none", "balance", "balance-dilated", "gaps"]
+Kind = Literal["binary", "contour", "instance-distance", "signed-distance", "flow", "affinity", "polarity"]
+Weighting = Literal["none", "balance", "balance-dilated", "gaps", "sizes"]
 _VoxelDistance = Annotated[int, Field(ge=0, le=64)]
 _REGULARISER_TARGETS: dict[str, list[tuple[str, ...]]] = {
     "binary": [("binary",)],
@@ -61,7 +61,7 @@ class Map(Config):
     @property
     def is_distance(self) -> bool:
         """Whether its values run from -1 to 1."""
-        return self.kind.endswith("distance")
+        return self.kind.endswith("distance") or self.kind == "flow"
 
     @property
     def channels(self) -> int:
@@ -71,6 +71,8 @@ class Map(Config):
     def names(self) -> list[str]:
         if self.kind == "affinity":
             return [f"affinity {','.join(map(str, offset))}" for offset in self.offsets]
+        if self.kind == "flow":
+            return ["flow y", "flow x"]
         return ["pre", "post", "synapse"] if self.kind == "polarity" else [self.kind]
 
     def fill_defaults(self, dims: int) -> "Map":
@@ -100,6 +102,8 @@ class Maps(Config):
         kinds: list[str] = [target.kind for target in self.targets]
         if len(set(kinds)) < len(kinds):
             raise ValueError("each kind of target can be given only once")
+        if "flow" in kinds and "binary" not in kinds:
+            raise ValueError("the target flow needs the target binary")
         for regulariser in self.regularisers:
             lacking = [options for options in _REGULARISER_TARGETS[regulariser.name] if not set(options) & set(kinds)]
             if lacking:
@@ -139,10 +143,13 @@ class Maps(Config):
         return torch.stack([row.sigmoid() for row in rows])
 
 
-DecoderName = Literal["components", "watershed", "polarity", "affinity-components", "agglomeration", "mutex"]
-DECODER_TARGETS = {"components": "binary", "watershed": "binary", "polarity": "polarity"} | dict.fromkeys(
-    ("affinity-components", "agglomeration", "mutex"), "affinity"
-)
+DecoderName = Literal["components", "watershed", "flow", "polarity", "affinity-components", "agglomeration", "mutex"]
+DECODER_TARGETS = {
+    "components": "binary",
+    "watershed": "binary",
+    "flow": "flow",
+    "polarity": "polarity",
+} | dict.fromkeys(("affinity-components", "agglomeration", "mutex"), "affinity")
 """The target that each decoder reads."""
 
 
@@ -160,6 +167,8 @@ class Decoder(Config):
     """The distance above which a voxel may seed an object."""
     affinity: UnitInterval | None = None
     """The affinity above which voxels or fragments are joined."""
+    certainty: UnitInterval | None = None
+    """The mean foreground probability above which an object of the decoder `flow` is kept."""
     least_marker: NonNegativeInt | None = None
     least_size: NonNegativeInt | None = None
     """The minimum size of an object. Like `least_marker`, it is in the network's voxels."""

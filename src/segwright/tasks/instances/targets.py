@@ -8,6 +8,7 @@ from torch import Tensor
 
 from segwright.sampling.batch import Target, to_device
 from segwright.sampling.targets import Warp
+from segwright.tasks.instances.flows import point_to_centroids
 from segwright.tasks.instances.settings import Map, Maps, Weighting
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.ids import count_voxels, label_components
@@ -17,6 +18,7 @@ _MIN_HOLE_VOXELS = 16
 _MAX_SCALED_DISTANCE = 5.0
 _OBJECT_WEIGHT = 5.0
 _MAX_GAP_WEIGHT = 10.0
+_MAX_SIZE_WEIGHT = 8.0
 _GAP_SPREAD = 50.0
 _GAP_REACH = 11  # in voxels. Farther from an object, a gap's weight is below 1
 
@@ -55,6 +57,9 @@ def make_target(config: Map, ids: Tensor, spacing: Sequence[float]) -> Target:
         values = torch.cat([ids % 2 == 1, ids % 2 == 0, valid], 1) & (ids > 0)
     elif config.kind == "binary":
         values = ids > 0
+    elif config.kind == "flow":
+        values = point_to_centroids(_number_objects(ids)) * (ids > 0)
+        valid = ids > 0
     else:
         steps = np.divide(spacing, min(spacing))[axes.start :].tolist()
         if config.kind == "signed-distance":
@@ -68,6 +73,8 @@ def weight_map(weighting: Weighting, target: Target, ids: Tensor) -> Tensor:
     """Return each voxel's weight, which is above 1 in narrow gaps between objects or for the rarer value."""
     if weighting == "gaps":
         return _map_on_cpu(ids, 2, gap_weights)
+    if weighting == "sizes":
+        return size_weights(ids)
     positive = target.values > 0.5
     if weighting == "balance-dilated":
         positive = _dilate(positive, 1, range(ids.ndim - 4, ids.ndim - 2))
@@ -77,6 +84,20 @@ def weight_map(weighting: Weighting, target: Target, ids: Tensor) -> Tensor:
     clipped = fraction.clamp(_MIN_CLASS_FRACTION, 1 - _MIN_CLASS_FRACTION)
     is_rarer = (positive == (fraction < 0.5)) & (fraction > 0) & (fraction < 1)
     return torch.where(is_rarer, torch.maximum(clipped, 1 - clipped) / torch.minimum(clipped, 1 - clipped), 1)
+
+
+def size_weights(ids: Tensor) -> Tensor:
+    """Return weights that rise within an object as it falls below half the usual size of the batch's objects."""
+    numbers = _number_objects(ids)
+    sizes = torch.bincount(numbers.flatten())[numbers]
+    usual = (sizes * (ids > 0)).sum() / (ids > 0).sum().clamp_min(1)
+    return torch.where(ids > 0, (usual / 2 / sizes).clamp(1, _MAX_SIZE_WEIGHT), 1)
+
+
+def _number_objects(ids: Tensor) -> Tensor:
+    """Return for each voxel a number that its object has in no other sample."""
+    samples = torch.arange(len(ids), device=ids.device).view(-1, *[1] * (ids.ndim - 1))
+    return ids.clamp_min(0).long() * len(ids) + samples
 
 
 def _shift(values: Tensor, offset: Shape) -> Tensor:

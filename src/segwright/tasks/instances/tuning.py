@@ -28,6 +28,7 @@ _CANDIDATES = {
     "contour": (0.1, 0.2, 0.35, 0.5, 0.7, 0.9),
     "marker": (0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98),
     "foreground": (0.2, 0.35, 0.5, 0.65, 0.8, 0.9),
+    "certainty": (0.0, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9),
     "least_marker": (0, 2, 4, 8, 16, 32, 64, 128),
 }
 
@@ -80,6 +81,8 @@ def _list_thresholds(decoder: Decoder, maps: Maps) -> list[str]:
     """Return the settings that the decoder reads, the most influential first."""
     if decoder.name == "agglomeration":
         return ["affinity", "least_size", "foreground", "marker"]
+    if decoder.name == "flow":
+        return ["least_size", "certainty", "foreground"]
     if DECODER_TARGETS[decoder.name] == "affinity":
         return ["affinity", "least_size", "foreground"]
     for_markers: list[str] = [kind for kind in ("distance", "contour") if kind in maps.spans]

@@ -14,7 +14,9 @@ from segwright.data.task_labels import LabelFacts, TaskLabels, class_fractions
 from segwright.errors import format_list
 from segwright.logs import log
 from segwright.reports.tables import format_table
+from segwright.tasks.semantic.strays import find_divided_values
 from segwright.volumes.box import Array
+from segwright.volumes.volume import Volume
 
 _MAX_USUAL_CLASSES = 15
 _MIN_MISSING_FRACTION = 0.3
@@ -24,6 +26,9 @@ _OUTLIER_DISTANCE = 0.25
 
 class ClassMasks(TaskLabels):
     """The label is a `Volume` of the user's label values. A training example's `label` contains class indices."""
+
+    def measure(self, label: Volume) -> set[int]:
+        return find_divided_values(label.array[0])
 
     def warn_of_mistakes(self, dataset: Dataset, scheme: LabelScheme, cases: Sequence[LabelFacts]) -> None:
         description = dataset.description

@@ -6,18 +6,23 @@ import numpy as np
 from pydantic import Field
 
 from segwright.choices import Choices
-from segwright.config import Config
+from segwright.config import Config, UnitInterval
+from segwright.errors import InputError
 from segwright.losses.dice_ce import LossConfig
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.task import TaskPlanning
+from segwright.tasks.semantic.strays import choose_stray_fractions
 from segwright.volumes.box import Array
 
 
 class Postprocessing(Config):
-    """Whether to keep only a class's largest component, where that improves the validation score."""
+    """Which pieces of a predicted class are removed."""
 
     enabled: bool = False
+    """Whether to keep only a class's largest component, where that improves the validation score."""
+    strays: tuple[UnitInterval, ...] = ()
+    """For each class, the fraction of its largest piece below which a piece is removed."""
 
 
 class SemanticSettings(Config):
@@ -34,7 +39,7 @@ class SemanticPlanning(TaskPlanning):
     settings = SemanticSettings
     shared_settings: ClassVar = TaskPlanning.shared_settings | {"preset", "ignore", "sections", "custom.loss"}
     allows_wide_windows = True
-    allows_pretrained_encoder = True
+    allows_image_side = True
     allows_slices = True
 
     def choose_settings(self, choices: Choices, fingerprint: Fingerprint, spacing: Array) -> None:
@@ -50,6 +55,14 @@ class SemanticPlanning(TaskPlanning):
             choices.choose("loss.dice_background", True, reason)
         else:
             choices.choose("loss.dice_background", False)
+        strays = [] if choices.given.get("soft_labels") else choose_stray_fractions(fingerprint)
+        reason = "For each class that is one piece in every label: pieces below this share of the largest are removed."
+        strays = choices.choose("postprocessing.strays", strays, reason if strays else "")
+        if strays and (labels.regions or len(strays) != len(labels.structures)):
+            raise InputError("postprocessing.strays needs one number for each class, and cannot go with regions.")
+
+    def suits_pretrained_encoder(self, fingerprint: Fingerprint) -> bool:
+        return True
 
     def check_plan(self, plan: Plan) -> None:
         if plan.soft_labels and (plan.preset or plan.threshold is not None or plan.ignore is not None):

@@ -1,10 +1,10 @@
-"""Predict a class for each voxel, and keep only the largest component of the classes for which that helps."""
+"""Predict a class for each voxel, and remove the pieces that the plan or the validation found to be mistakes."""
 
 from collections.abc import Callable
 from functools import partial
 
 from segwright.data.label_record import LabelRecord
-from segwright.inference.components import keep_largest
+from segwright.inference.components import StrayRemoval, keep_largest
 from segwright.inference.task import TaskPrediction
 from segwright.volumes.box import Array
 
@@ -18,7 +18,10 @@ class SemanticPrediction(TaskPrediction):
 
     def postprocessing(self) -> list[Callable[[Array], None]]:
         names = self.tuned.get("largest_only")
-        return [partial(keep_largest, labels=self.labels, names=names)] if names else []
+        steps: list[Callable[[Array], None]] = [partial(keep_largest, labels=self.labels, names=names)] if names else []
+        if self.plan and any(self.plan.postprocessing.strays):
+            steps.append(StrayRemoval(self.labels, self.plan.postprocessing.strays))
+        return steps
 
     def label_record(self) -> LabelRecord:
         labels = self.labels
