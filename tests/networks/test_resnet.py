@@ -23,11 +23,11 @@ SNAPSHOT = f"models--{REPOSITORY.replace('/', '--')}/snapshots/{REVISION}"
 
 @pytest.fixture(scope="module")
 def published():
-    """timm's network, with random weights and statistics."""
-    import timm
+    """ResNet-18 by MONAI, whose layers have timm's names, with random weights and statistics."""
+    from monai.networks.nets import resnet18
 
     torch.manual_seed(0)
-    network = timm.create_model("resnet18", features_only=True, zero_init_last=False)
+    network = resnet18(spatial_dims=2, conv1_t_stride=2, bias_downsample=False, shortcut_type="B")
     network(torch.randn(2, 3, 64, 64))
     return network.eval()
 
@@ -72,11 +72,15 @@ def train(data, run, **settings):
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
-def test_its_features_are_timms(published, cache, channels):
+def test_its_features_are_those_of_another_implementation(published, cache, channels):
     image = torch.randn(2, 3 if channels == 3 else 1, 64, 96)
     with torch.no_grad():
         found = load(cache, channels)(image.expand(-1, channels, -1, -1))
-        torch.testing.assert_close(found, published(image.expand(-1, 3, -1, -1)), atol=1e-3, rtol=1e-3)
+        expected = [published.bn1(published.conv1(image.expand(-1, 3, -1, -1))).relu()]
+        expected.append(published.layer1(published.maxpool(expected[0])))
+        for layer in (published.layer2, published.layer3, published.layer4):
+            expected.append(layer(expected[-1]))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
@@ -114,7 +118,11 @@ def test_settings_for_another_network_turn_it_off(tmp_path, downloaded, settings
     assert train(toy.pictures(tmp_path / "data", 2, (100, 110)), tmp_path / "run", **settings).encoder.name is None
 
 
-def test_small_images_and_thin_slices_do_not_get_it(tmp_path, downloaded):
+def test_small_images_thin_classes_and_thin_slices_do_not_get_it(tmp_path, downloaded):
+    vessels = toy.pictures(tmp_path / "vessels", 2, (100, 110))
+    for path in (vessels / "labels").iterdir():
+        toy.save(path, 255 * (np.indices((100, 110)).sum(0) % 30 < 4))
+    assert train(vessels, tmp_path / "c").encoder.name is None
     assert train(toy.pictures(tmp_path / "small", 2), tmp_path / "a").encoder.name is None
     assert train(thick_volumes(tmp_path / "thin", (2, 2)), tmp_path / "b").encoder.name is None
 
@@ -139,7 +147,7 @@ def test_later_folds_and_fine_tuning_keep_the_encoder_and_the_slices(tmp_path, d
     segwright.train(other, tmp_path / "tuned", steps=2, init=tmp_path / "cv/fold_0", quiet=True)
     for run in ("cv/fold_1", "tuned"):
         plan = RunFolder(tmp_path / run).read_record().plan
-        assert (plan.encoder.name, plan.slice_axis, plan.patch[0]) == ("resnet18", 0, 1)
+        assert (plan.encoder.name, plan.slice_axis) == ("resnet18", 0)
 
 
 def test_weights_come_from_a_folder_that_the_report_does_not_show(tmp_path, cache, offline):
@@ -151,7 +159,7 @@ def test_weights_come_from_a_folder_that_the_report_does_not_show(tmp_path, cach
 
 
 def test_offline_it_says_so_and_trains_from_scratch(tmp_path, offline, command):
-    said = command("train", toy.pictures(tmp_path / "data", 2, (100, 110)), "-o", tmp_path / "run", "--steps", 2).err
+    said = command("train", toy.pictures(tmp_path / "data", 2, (100, 110)), "-o", tmp_path / "run", "--steps", 2).out
     assert said.count("trains from scratch") == 1
     assert RunFolder(tmp_path / "run").read_record().plan.encoder.name is None
 

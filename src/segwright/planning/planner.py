@@ -19,9 +19,9 @@ from segwright.planning.grid_rules import SIZES, Size, choose_normalisation, cho
 from segwright.planning.nnunet_rules import choose_nnunet_plan, choose_nnunet_validation
 from segwright.planning.plan import Plan, describe_wrong_task, find_planning
 from segwright.planning.pretrained_rules import (
-    ENCODER_SIZES,
     EncoderSize,
     choose_pretrained_encoder,
+    list_encoder_sizes,
     uses_pretrained_encoder,
 )
 from segwright.planning.settings import Settings, build_plan, expand_axes, find_fields
@@ -80,7 +80,7 @@ def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings
     task = find_planning(fingerprint.task)
     slice_axis = find_slice_axis(fingerprint, task, settings)
     is_pretrained = uses_pretrained_encoder(fingerprint, task, settings, slice_axis, resources.has_pretrained_weights)
-    smallest, *others = ENCODER_SIZES if is_pretrained else SIZES
+    smallest, *others = list_encoder_sizes(fingerprint, task, slice_axis) if is_pretrained else SIZES
     best = _plan_size(smallest, fingerprint, resources, settings)
     for size in others:
         planned = _plan_size(size, fingerprint, resources, settings)
@@ -95,6 +95,7 @@ def _plan_size(size: Size, fingerprint: Fingerprint, resources: Resources, setti
     choices = _start_choices(fingerprint, resources, settings)
     choose_preprocessing(choices)
     choose_view(choices, fingerprint, task, settings)
+    is_pretrained = isinstance(size, EncoderSize)
     if isinstance(size, EncoderSize):
         choose_pretrained_encoder(choices, size)
     choose_encoder(choices, fingerprint.data.dims)
@@ -113,7 +114,8 @@ def _plan_size(size: Size, fingerprint: Fingerprint, resources: Resources, setti
     network_name = choose_network(choices, size.capacity, patch, spacing)
 
     draft, architecture = _draft_plan(choices, fingerprint, resources)
-    choices.reasons["network"] = architecture.role or (
+    role = "" if is_pretrained else architecture.role
+    choices.reasons["network"] = role or (
         f"{network_name} of {architecture.cost(patch).parameters / 1e6:.2g} million parameters: the largest that the "
         f"budget trains well, with {'about ' if resources.speed else ''}{draft.steps} steps."
     )
@@ -127,11 +129,11 @@ def _plan_size(size: Size, fingerprint: Fingerprint, resources: Resources, setti
         directed = find_upright_axes(fingerprint) | directed
     samples = draft.steps * draft.plan.batch * draft.plan.accumulate
     passes = samples * np.prod(np.minimum(patch, shape) / shape) / len(fingerprint.all_cases)
-    choose_augmentation(choices, directed, float(passes), is_pretrained=isinstance(size, EncoderSize))
+    choose_augmentation(choices, directed, float(passes), is_pretrained=is_pretrained)
     if not task.allows_geometric_changes:
         reason = "Intensity changes only, since the label may depend on position, direction or size."
         choices.choose_section("augmentation", reason, mirror_axes=[], turn_axes=[], rotation_degrees=0.0, scale=0.0)
-    choose_optimization(choices, draft.steps, is_pretrained=isinstance(size, EncoderSize))
+    choose_optimization(choices, draft.steps, is_pretrained=is_pretrained)
     return _finish_plan(choices, draft, resources, resources.memory_bytes / draft.memory_bytes)
 
 

@@ -1,6 +1,6 @@
 """The planner's rules for the pretrained encoder: where it is used, and at which sizes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,8 @@ from segwright.planning.task import TaskPlanning
 ENCODER = "resnet18"
 _MIN_SIDE = 96  # of the median image or slice, in pixels. The encoder's features are too coarse for a smaller one
 _MIN_PIXELS_ACROSS = 20  # its first features have a stride of 4, so a class must stay thicker than from scratch
+_MIN_THICK_PIXELS = 14
+_IMAGENET_SIDE = 224
 _DIVISOR = 32  # of the encoder with all its stages
 _OTHER_NETWORKS = ("network.", "custom.network", "transformer.", "search.", "cells.", "dendrites.", "grown")
 
@@ -29,17 +31,32 @@ def _size(least_steps: int, side: int, batch: int, capacity: int, stages: int) -
     return EncoderSize(least_steps, {2: side}, {2: batch}, capacity, np.inf, 1, _MIN_PIXELS_ACROSS, stages=stages)
 
 
-ENCODER_SIZES = (
+_LARGE_SIZES = (_size(5000, 256, 8, 1, 4), _size(15000, 384, 12, 3, 4), _size(40000, 512, 16, 3, 4))
+_WHOLE_IMAGE_SIZES = (  # detail is worth more than steps here
     _size(0, 96, 4, 0, 3),
-    _size(150, 128, 4, 0, 3),
-    _size(250, 160, 4, 0, 3),
-    _size(400, 192, 4, 0, 3),
-    _size(1000, 192, 6, 0, 3),
-    _size(1600, 224, 6, 1, 3),
-    _size(5000, 256, 8, 1, 4),
-    _size(15000, 384, 12, 3, 4),
-    _size(40000, 512, 16, 3, 4),
+    _size(100, 128, 4, 0, 3),
+    _size(150, 160, 4, 0, 3),
+    _size(200, 192, 4, 0, 3),
+    _size(600, 192, 6, 0, 3),
+    _size(1200, 224, 6, 0, 3),
+    *_LARGE_SIZES,
 )
+_PATCH_SIZES = (
+    _size(0, 96, 4, 0, 3),
+    _size(250, 128, 4, 0, 3),
+    _size(1200, 128, 6, 1, 3),
+    _size(2000, 160, 6, 1, 3),
+    _size(3000, 192, 8, 1, 3),
+    *_LARGE_SIZES,
+)
+
+
+def list_encoder_sizes(fingerprint: Fingerprint, task: TaskPlanning, slice_axis: int | None) -> Sequence[EncoderSize]:
+    """Return the sizes to try: of whole images if the classes survive being shrunk to ImageNet's size, or of patches."""
+    in_plane = np.arange(fingerprint.data.dims) != slice_axis
+    extent = np.median([case.content.box.shape for case in fingerprint.cases] * fingerprint.spacings, axis=0)
+    across = task.thickness(fingerprint) / extent * _IMAGENET_SIDE
+    return _WHOLE_IMAGE_SIZES if across[in_plane].min() >= _MIN_PIXELS_ACROSS else _PATCH_SIZES
 
 
 def asks_for_another_network(settings: Settings) -> bool:
@@ -65,6 +82,17 @@ def uses_pretrained_encoder(
     patch = [size for axis, size in enumerate(settings.get("patch", ())) if axis in in_plane]
     takes_patch = all(size % _DIVISOR == 0 and size > _DIVISOR for size in patch)
     return takes_patch and sides.min() >= _MIN_SIDE and task.suits_pretrained_encoder(fingerprint) and has_weights()
+
+
+def has_thick_class(fingerprint: Fingerprint) -> bool:
+    """Return whether some class, and the background too, is thick enough for the encoder's coarse features to help.
+
+    On vessels, membranes and small nuclei, a U-Net from scratch makes twice the steps, and is as good.
+    """
+    spacing = np.median(fingerprint.spacings, axis=0)
+    in_plane = np.argsort(spacing, kind="stable")[:2]
+    background, *classes = (fingerprint.thickness / spacing)[:, in_plane].mean(1)
+    return bool(min(background, max(classes, default=0)) >= _MIN_THICK_PIXELS)
 
 
 def choose_pretrained_encoder(choices: Choices, size: EncoderSize) -> None:

@@ -14,6 +14,7 @@ from segwright.data.reader import CaseReader
 from segwright.errors import Faults
 from segwright.planning.facts import CaseFacts, measure_case
 
+_AMPLE_SAMPLE = 40
 _SECONDS_WORTH_A_THREAD = 0.02
 
 Item = TypeVar("Item")
@@ -59,7 +60,8 @@ def survey_cases(
     def measure_if_in_time(index: int) -> None:
         spent = time.monotonic() - began
         # A sample is as good as most of the cases, so more time is spent only if all can be measured.
-        if index < 4 or spent < 0.4 * seconds or spent * len(cases) / index < seconds:
+        allowed = seconds if index < _AMPLE_SAMPLE else seconds / 2
+        if index < 4 or spent < 0.4 * allowed or spent * len(cases) / index < allowed:
             measure(cases[index])
 
     def read_values(case: Case) -> set[int]:

@@ -18,6 +18,9 @@ from segwright.planning.symmetry import find_directed_axes, find_upright_axes
 from segwright.volumes.box import Array
 
 _MAX_CASE_FRACTION = 0.1  # cropping is turned off if it would harm more than this fraction of the cases
+# Neighbouring slices help. But among many cases, a batch of slices from different ones helps more.
+_MAX_VOLUMES_FOR_SLABS = 3
+_SLAB_SLICES = 4
 SPARSE_ANNOTATION_THRESHOLD = 0.5
 
 
@@ -87,12 +90,19 @@ class TaskPlanning:
         is_spanned = find_spanned_axes(choices, len(shape))
         dims = int(is_spanned.sum())
         voxels = size.side[dims] ** dims
-        patch = fit_patch(choices, size.capacity, np.where(is_spanned, shape, 1), spacing, voxels)
+        batch = size.batch[dims]
+        depth = 1
+        if not is_spanned.all() and len({case.images for case in fingerprint.all_cases}) <= _MAX_VOLUMES_FOR_SLABS:
+            depth = _SLAB_SLICES
+            voxels *= 2
+            batch //= 2
+        plane = fit_patch(choices, size.capacity, np.where(is_spanned, shape, 1), spacing, voxels // depth)
+        patch = tuple(np.where(is_spanned, plane, np.minimum(depth, shape)).tolist())
         reason = "It covers" if (patch >= shape).all() else "The largest that this budget trains well; compare it with"
         patch = choices.choose("patch", patch, f"{reason} the median case, {format_shape(shape.tolist())}.")
         # Small images leave room for more of them, but more steps are worth more than a larger batch.
         growth = int(np.clip(voxels / math.prod(patch), 1, size.max_batch_growth))
-        choices.choose("batch", size.batch[dims] * growth, "Small: more steps help more than a larger batch.")
+        choices.choose("batch", batch * growth, "Small: more steps help more than a larger batch.")
         return shape
 
     def choose_sampling(self, choices: Choices, fingerprint: Fingerprint) -> None:
@@ -106,8 +116,9 @@ class TaskPlanning:
             return
         fractions = fingerprint.shares[1:]
         rarest = fractions[fractions > 0].min(initial=1)
+        limit = 0.005 if choices.values.get("slice_axis") is None else 0.05  # a slice misses more than a 3D patch
         reason = f"The fraction of patches on foreground. The rarest class fills {100 * rarest:.2g}% of the images."
-        choices.choose("foreground_share", 0.67 if rarest < 0.005 else 0.33, reason)
+        choices.choose("foreground_share", 0.67 if rarest < limit else 0.33, reason)
 
     def reason_not_to_crop(self, choices: Choices, fingerprint: Fingerprint) -> str | None:
         """Return the reason why the images' empty borders must not be cut off, if there is one."""

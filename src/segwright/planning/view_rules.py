@@ -45,7 +45,8 @@ def choose_view(choices: Choices, fingerprint: Fingerprint, task: TaskPlanning, 
     slice_axis = find_slice_axis(fingerprint, task, settings)
     if slice_axis is not None:
         choices.choose("slice_axis", slice_axis, "The slices are thick, so each is seen as it was acquired.")
-    if task.allows_image_side and _scales_with_image(fingerprint):
+    is_scale_free = settings.keys().isdisjoint({"target_spacing", "input_scale"})
+    if task.allows_image_side and is_scale_free and _scales_with_image(fingerprint):
         side = np.median([np.sqrt(np.prod(case.shape)) for case in fingerprint.cases])
         reason = "A larger image shows its classes larger, so each image is first scaled to the median area."
         choices.choose("image_side", round(side), reason)

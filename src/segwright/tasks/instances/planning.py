@@ -10,6 +10,7 @@ from segwright.errors import format_list
 from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.plan import DataProfile, Plan
+from segwright.planning.pretrained_rules import has_thick_class
 from segwright.planning.task import TaskPlanning
 from segwright.tasks.instances.settings import DECODER_TARGETS, InstanceSettings, Map, MapLoss, Maps
 from segwright.volumes.box import Array
@@ -52,7 +53,7 @@ class InstancePlanning(TaskPlanning):
             choices.choose("decoder.small", "join")
 
     def suits_pretrained_encoder(self, fingerprint: Fingerprint) -> bool:
-        return True
+        return has_thick_class(fingerprint)
 
     def check_plan(self, plan: Plan) -> None:
         needed = DECODER_TARGETS[plan.decoder.name]

@@ -96,4 +96,7 @@ def _score_objects(label: Array, ids: Array, is_dense: bool) -> float:
     if is_dense:
         return -sum(part or 0 for part in table.variation_of_information())
     accuracies = map(table.accuracy, THRESHOLDS[:6])
-    return fmean(1 if accuracy is None else accuracy for accuracy in accuracies)
+    # By accuracy alone, dropping a poorly outlined object is a gain. The foreground's IoU charges for it.
+    union = np.count_nonzero((label > 0) | (ids > 0) & (label == 0))
+    iou = np.count_nonzero((label > 0) & (ids > 0)) / union if union else 1
+    return fmean(1 if accuracy is None else accuracy for accuracy in accuracies) + iou

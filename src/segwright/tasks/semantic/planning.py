@@ -1,6 +1,6 @@
 """The settings and planning rules of semantic segmentation."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -11,6 +11,7 @@ from segwright.errors import InputError
 from segwright.losses.dice_ce import LossConfig
 from segwright.planning.fingerprint import Fingerprint
 from segwright.planning.plan import DataProfile, Plan
+from segwright.planning.pretrained_rules import has_thick_class
 from segwright.planning.task import TaskPlanning
 from segwright.tasks.semantic.strays import choose_stray_fractions
 from segwright.volumes.box import Array
@@ -62,7 +63,10 @@ class SemanticPlanning(TaskPlanning):
             raise InputError("postprocessing.strays needs one number for each class, and cannot go with regions.")
 
     def suits_pretrained_encoder(self, fingerprint: Fingerprint) -> bool:
-        return True
+        return has_thick_class(fingerprint)
+
+    def kept_settings(self, plan: Plan) -> dict[str, Any]:
+        return {} if plan.slice_axis is None else {"slice_axis": plan.slice_axis}
 
     def check_plan(self, plan: Plan) -> None:
         if plan.soft_labels and (plan.preset or plan.threshold is not None or plan.ignore is not None):
