@@ -46,9 +46,12 @@ check-install:
 benchmark-training benchmark-prediction benchmark-preset: benchmark-%: .venv/has-dev .peers/has-peers
 	$(BIN)/python benchmarks/$*.py
 
-benchmark-blocks benchmark-checks benchmark-data_sets benchmark-designing benchmark-ideas benchmark-instances benchmark-kernels benchmark-kills benchmark-memory benchmark-methods \
+benchmark-blocks benchmark-checks benchmark-designing benchmark-ideas benchmark-instances benchmark-kernels benchmark-kills benchmark-memory benchmark-methods \
 		benchmark-partial_labels benchmark-pretraining benchmark-ranks benchmark-reporting benchmark-scaling benchmark-shortcuts benchmark-tasks: benchmark-%: .venv/has-dev
 	$(BIN)/python benchmarks/$*.py
+
+benchmark-accuracy: .venv/has-dev
+	$(BIN)/python benchmarks/accuracy.py build/accuracy $(SETS)
 
 benchmark-gpu: .venv/has-dev .peers/has-peers
 	$(BIN)/python -m pytest -m gpu
