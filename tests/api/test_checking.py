@@ -177,11 +177,16 @@ def test_empty_masks_are_negatives_until_all_are(data):
 
 
 @pytest.mark.parametrize(
-    "name", ["em-isbi2012", "em-vnc-mito", "path-nuinsseg", "abdomen-totalseg", "mr-brats", "mr-atrium", "cxr-lungs"]
+    "name", ["em-isbi2012", "path-nuinsseg", "abdomen-totalseg", "mr-brats", "mr-atrium", "cxr-lungs"]
 )
 def test_public_data_raises_no_false_alarm(shared, name):
     found = segwright.check(shared / name)
     assert found["faults"] + found["warnings"] == []
+
+
+def test_the_blank_sections_of_the_mitochondria_are_found(shared):
+    (warning,) = segwright.check(shared / "em-vnc-mito")["warnings"]
+    assert "some slices have no label" in warning
 
 
 def test_shuffled_lungs_are_seen_through(shared, tmp_path):

@@ -35,7 +35,7 @@ def with_part(toy_run, monkeypatch):
         task = replace(find_task("semantic"), prediction=part)
         monkeypatch.setitem(list_plugins("tasks"), "own", SimpleNamespace(load=lambda: task, module="own"))
         model = segwright.load(toy_run)
-        return replace(model, task=part("own", model.labels, model.task.plan, model.task.data))
+        return replace(model, task=part("own", model.labels, model.task.plan, model.task.data), postprocessing=())
 
     return build
 

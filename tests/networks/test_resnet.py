@@ -4,7 +4,7 @@ import json
 import time
 from threading import Event
 
-import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
@@ -158,10 +158,9 @@ def test_weights_come_from_a_folder_that_the_report_does_not_show(tmp_path, cach
     assert cache.name + "/" not in report
 
 
-def test_offline_it_says_so_and_trains_from_scratch(tmp_path, offline, command):
-    said = command("train", toy.pictures(tmp_path / "data", 2, (100, 110)), "-o", tmp_path / "run", "--steps", 2).out
-    assert said.count("trains from scratch") == 1
-    assert RunFolder(tmp_path / "run").read_record().plan.encoder.name is None
+def test_offline_it_says_so_and_trains_from_scratch(tmp_path, offline, caplog):
+    assert train(toy.pictures(tmp_path / "data", 2, (100, 110)), tmp_path / "run").encoder.name is None
+    assert caplog.text.count("trains from scratch") == 1
 
 
 @pytest.mark.parametrize("stalling", ["get_hf_file_metadata", "hf_hub_download"])

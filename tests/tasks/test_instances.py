@@ -21,10 +21,10 @@ def stored(run, name="validation.json"):
 
 def test_separate_objects_are_inferred_learnt_and_reported(cell_run):
     scores, plan = stored(cell_run), stored(cell_run, "run.json")["plan"]
-    assert (plan["task"], plan["decoder"]["name"], plan["decoder"]["distance"]) == ("instances", "watershed", None)
+    assert (plan["task"], plan["decoder"]["name"], plan["decoder"]["certainty"]) == ("instances", "flow", None)
     assert scores["objects"]["accuracy_50"] > 0.8
     assert scores["tuned_on"] == 2
-    assert segwright.load(cell_run).task.decoder.distance == scores["decoder"]["distance"]
+    assert segwright.load(cell_run).task.decoder.certainty == scores["decoder"]["certainty"]
     page = (cell_run / "report.html").read_text()
     assert all(text in page for text in ("Accuracy at IoU 0.5", "wrong object", "Worst case", "also used for tuning"))
 

@@ -32,7 +32,7 @@ def sample_tiles(read: BoxReader, box: Box, tile: Shape, limit: int) -> Array:
     indices = np.transpose(np.unravel_index(numbers, counts))
     steps = np.subtract(box.shape, tile) / np.maximum(np.subtract(counts, 1), 1)
     starts = np.rint(box.start + indices * steps).astype(np.int64)
-    if total <= limit:  # the tiles cover the box, so one read is cheaper
+    if total <= limit and len(tile) == 2:  # the tiles are many, small, and cover the box: one read is cheaper
         windows = sliding_window_view(read(box), tile, tuple(range(1, 1 + len(tile))))
         return np.ascontiguousarray(windows[:, *(starts - box.start).T])
     return np.stack([read(Box.of(tile, tuple(start))) for start in starts.tolist()], axis=1)

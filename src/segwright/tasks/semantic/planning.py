@@ -57,9 +57,11 @@ class SemanticPlanning(TaskPlanning):
         else:
             choices.choose("loss.dice_background", False)
         strays = [] if choices.given.get("soft_labels") else choose_stray_fractions(fingerprint)
-        reason = "For each class that is one piece in every label: pieces below this share of the largest are removed."
-        strays = choices.choose("postprocessing.strays", strays, reason if strays else "")
-        if strays and (labels.regions or len(strays) != len(labels.structures)):
+        if strays:
+            reason = "A class that is one piece in every label loses the pieces below this share of its largest."
+            choices.choose_section("postprocessing", reason, strays=strays)
+        given = choices.given.get("postprocessing.strays")
+        if given and (labels.regions or len(given) != len(labels.structures)):
             raise InputError("postprocessing.strays needs one number for each class, and cannot go with regions.")
 
     def suits_pretrained_encoder(self, fingerprint: Fingerprint) -> bool:

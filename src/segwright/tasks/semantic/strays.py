@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from segwright.data.labels.values import map_values, unique_values
 from segwright.planning.fingerprint import Fingerprint
 from segwright.volumes.box import Array, bounding_box
-from segwright.volumes.ids import count_voxels, label_components
+from segwright.volumes.ids import compact_ids, count_voxels, label_components
 
 _MAX_SPECK_VOXELS = 2  # a slip of the pen is no second piece
 _MIN_CASES = 6
@@ -18,13 +17,12 @@ def find_divided_values(mask: Array) -> set[int]:
     box = bounding_box(mask != 0)
     if box is None:
         return set()
-    values = [value for value in unique_values(mask[box.slices]) if value]
-    indices = map_values(mask[box.slices], {0: 0} | {value: index for index, value in enumerate(values, 1)})
+    values, indices = compact_ids(mask[box.slices])
     pieces = label_components(indices)
     owners = np.zeros(pieces.max() + 1, np.intp)
     owners[pieces] = indices
-    counts = np.bincount(owners[count_voxels(pieces) > _MAX_SPECK_VOXELS], minlength=len(values) + 1)
-    return {value for value, count in zip(values, counts[1:], strict=True) if count > 1}
+    counts = np.bincount(owners[count_voxels(pieces) > _MAX_SPECK_VOXELS], minlength=len(values))
+    return set(values[1:][counts[1:] > 1].tolist())
 
 
 def choose_stray_fractions(fingerprint: Fingerprint) -> list[float]:
