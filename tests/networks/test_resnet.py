@@ -118,6 +118,19 @@ def test_settings_for_another_network_turn_it_off(tmp_path, downloaded, settings
     assert train(toy.pictures(tmp_path / "data", 2, (100, 110)), tmp_path / "run", **settings).encoder.name is None
 
 
+def test_a_saved_plan_can_be_trained_from_scratch(tmp_path, downloaded):
+    data = toy.pictures(tmp_path / "data", 2, (100, 110))
+    assert train(data, tmp_path / "first").optimizer.slow
+    settings = {"encoder.name": None}
+    segwright.train(data, tmp_path / "run", steps=1, config=tmp_path / "first/plan.yaml", settings=settings, quiet=True)
+    assert RunFolder(tmp_path / "run").read_record().plan.encoder.name is None
+
+
+def test_random_weights_learn_at_the_full_rate(tmp_path):
+    settings = {"encoder.name": "resnet18", "encoder.weights": None}
+    assert not train(toy.pictures(tmp_path / "data", 2, (100, 110)), tmp_path / "run", **settings).optimizer.slow
+
+
 def test_small_images_thin_classes_and_thin_slices_do_not_get_it(tmp_path, downloaded):
     vessels = toy.pictures(tmp_path / "vessels", 2, (100, 110))
     for path in (vessels / "labels").iterdir():

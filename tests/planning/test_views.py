@@ -1,7 +1,9 @@
 """When volumes are learnt slice by slice, when pictures are scaled to one size, and the warning of blank slices."""
 
+import nibabel as nib
 import numpy as np
 import pytest
+import torch
 import toy
 
 import segwright
@@ -50,6 +52,32 @@ def test_a_setting_turns_slices_off(tmp_path):
     assert plan.patch[0] > 4
 
 
+@pytest.mark.parametrize("setting", [{"patch": [1, 32, 32]}, {"input_scale": 1}, {"target_spacing": [4, 2, 2]}])
+def test_settings_that_suit_slices_keep_them(tmp_path, setting):
+    assert train(scans(tmp_path / "data", 10, 15), tmp_path / "run", **setting).slice_axis == 0
+
+
+def turn_to_sagittal(path):
+    toy.save(path, np.moveaxis(nib.load(path).get_fdata(dtype=np.float32), 2, 0), np.diag([4, 1, 1, 1]))
+
+
+def test_each_case_is_cut_along_its_own_slices(tmp_path, caplog):
+    data = scans(tmp_path / "data", 10, 15, 5)
+    for path in data.glob("*/case[12].nii.gz"):
+        turn_to_sagittal(path)
+    plan = train(data, tmp_path / "run")
+    assert (plan.slice_axis, plan.target_spacing, plan.patch) == (0, (4, 1, 1), (1, 48, 48))
+    model = segwright.load(tmp_path / "run")
+    path = data / "images/case1.nii.gz"
+    assert model.preprocessor.preprocess(model.preprocessor.open(path))[0].shape == (1, 10, 48, 48)
+    assert model.predict(path).shape == segwright.read(path).shape
+
+    for path in data.glob("*/case[034].nii.gz"):
+        turn_to_sagittal(path)
+    segwright.train(data, tmp_path / "tuned", steps=1, init=tmp_path / "run", quiet=True)
+    assert RunFolder(tmp_path / "tuned").read_record().plan.patch == (1, 48, 48)
+
+
 def test_photographs_reach_the_network_at_one_size(tmp_path):
     data = photographs(tmp_path / "data", is_zoomed=True)
     assert train(data, tmp_path / "run").image_side == 68
@@ -58,6 +86,13 @@ def test_photographs_reach_the_network_at_one_size(tmp_path):
     small, large = (model.preprocessor.preprocess(model.preprocessor.open(path))[0] for path in paths)
     assert small.shape == large.shape
     assert model.predict(paths[1]).shape == (95, 95)
+    framed = toy.save(tmp_path / "framed.png", np.pad(segwright.read(paths[1]).array[0], 60))
+    assert torch.equal(model.preprocessor.preprocess(model.preprocessor.open(framed))[0], large)
+
+    for path in data.glob("*/case[1-8].png"):  # too few are left to show that scale follows size
+        path.unlink()
+    segwright.train(data, tmp_path / "tuned", steps=1, init=tmp_path / "run", quiet=True)
+    assert RunFolder(tmp_path / "tuned").read_record().plan.image_side == 88
 
 
 def test_crops_of_one_magnification_keep_their_scale(tmp_path):

@@ -16,21 +16,11 @@ from segwright.inference.task import build_task
 from segwright.networks.custom_architecture import Network
 from segwright.networks.selection import architecture_key
 from segwright.networks.structure import NetworkStructure
-from segwright.planning.plan import DataProfile, Plan
+from segwright.planning.plan import GRID_SETTINGS, DataProfile, Plan
 from segwright.storage.checkpoint import Checkpoint
 
 _MAX_MEMBERS = 1000
-_SHARED_SETTINGS = {
-    "task",
-    "spacing",
-    "preprocessing",
-    "crop",
-    "target_spacing",
-    "slice_axis",
-    "image_side",
-    "normalisation",
-    "patch",
-}
+_SHARED_SETTINGS = {"task", "spacing", *GRID_SETTINGS}
 
 
 def build_model(checkpoint: Checkpoint, device: torch.device, network: Network | None = None) -> Model:

@@ -26,6 +26,7 @@ from segwright.preprocessing.tiles import BoxReader, array_reader
 from segwright.storage.paths import PathLike
 from segwright.volumes.box import Shape
 from segwright.volumes.foreign import ForeignImage, bare_array_error, convert_image
+from segwright.volumes.orientation import canonical_orientation
 from segwright.volumes.volume import Volume
 
 Image = PathLike | Volume | ForeignImage | Sequence[PathLike] | Sequence[Volume | ForeignImage]
@@ -147,7 +148,8 @@ class PlanPreprocessor(Preprocessor):
         if seen is None:
             warn_of_odd_spacing(min(grids.spacing), min(self.data.assumed_spacing), name)
             return None
-        warn_of_unusual_spacing(grids.spacing, seen, name)
+        canonical = canonical_orientation(header, self.data.dims).order  # slices in a new plane are unusual too
+        warn_of_unusual_spacing([grids.spacing[grids.orientation.order.index(n)] for n in canonical], seen, name)
         measured = measure_image(read_box, grids.orientation.shape, self.normalisation, crop=True)
         appearance = measure_appearance(measured.unpad(read_box), measured.crop)
         has_scale = states_spacing or bool(self.plan.image_side)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
@@ -31,8 +32,11 @@ from segwright.preprocessing.normalisation import Normalisation
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.sections import Sections
 from segwright.volumes.base import Unit
-from segwright.volumes.orientation import canonical_orientation
+from segwright.volumes.orientation import canonical_orientation, order_for_slices
 from segwright.volumes.volume import Volume
+
+GRID_SETTINGS = ("preprocessing", "crop", "target_spacing", "slice_axis", "image_side", "normalisation", "patch")
+"""The settings that decide what a network sees of an image."""
 
 
 class DataProfile(Config):
@@ -139,9 +143,11 @@ class Plan(Config):
         if image.unit == data.unit == "mm":
             spacing = tuple(image.spacing[axis] for axis in orientation.order)
         if not self.planning.whole_images:
-            scale = math.sqrt(math.prod(orientation.shape)) / self.image_side if self.image_side else 1
-            sizes = enumerate(size * scale for size in self.target_spacing)
-            return Grids(orientation, spacing, tuple(spacing[n] if n == self.slice_axis else size for n, size in sizes))
+            order = order_for_slices(spacing, self.slice_axis)
+            orientation = replace(orientation, order=tuple(orientation.order[n] for n in order))
+            spacing = tuple(spacing[n] for n in order)
+            target = tuple(spacing[n] if n == self.slice_axis else size for n, size in enumerate(self.target_spacing))
+            return Grids(orientation, spacing, target, side=self.image_side)
         target = tuple(np.multiply(spacing, orientation.shape) / self.patch)
         return Grids(orientation, spacing, target, self.patch if self.preprocessing == "robust" else None)
 

@@ -29,7 +29,7 @@ from segwright.planning.speed import Speed
 from segwright.planning.symmetry import find_upright_axes
 from segwright.planning.task import TaskPlanning
 from segwright.planning.training_rules import choose_augmentation, choose_optimization
-from segwright.planning.view_rules import choose_view, find_slice_axis
+from segwright.planning.view_rules import align_slices, choose_view, find_slice_axis
 
 _COPIES_OF_AN_ACTIVATION = 4  # the convolution's output, the norm's, a concatenation and a gradient
 _BYTES_PER_SCORE = 32
@@ -79,26 +79,29 @@ def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings
     settings = expand_axes(settings, fingerprint.data.dims)
     task = find_planning(fingerprint.task)
     slice_axis = find_slice_axis(fingerprint, task, settings)
+    fingerprint = align_slices(fingerprint, slice_axis)
     is_pretrained = uses_pretrained_encoder(fingerprint, task, settings, slice_axis, resources.has_pretrained_weights)
     smallest, *others = list_encoder_sizes(fingerprint, task, slice_axis) if is_pretrained else SIZES
-    best = _plan_size(smallest, fingerprint, resources, settings)
+    best = _plan_size(smallest, fingerprint, resources, settings, slice_axis)
     for size in others:
-        planned = _plan_size(size, fingerprint, resources, settings)
+        planned = _plan_size(size, fingerprint, resources, settings, slice_axis)
         if planned.steps < size.least_steps or planned.memory_bytes > resources.memory_bytes:
             break
         best = planned
     return best
 
 
-def _plan_size(size: Size, fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
+def _plan_size(
+    size: Size, fingerprint: Fingerprint, resources: Resources, settings: Settings, slice_axis: int | None
+) -> PlanResult:
     task: TaskPlanning = find_planning(fingerprint.task)
     choices = _start_choices(fingerprint, resources, settings)
     choose_preprocessing(choices)
-    choose_view(choices, fingerprint, task, settings)
-    is_pretrained = isinstance(size, EncoderSize)
+    choose_view(choices, fingerprint, task, slice_axis)
     if isinstance(size, EncoderSize):
         choose_pretrained_encoder(choices, size)
     choose_encoder(choices, fingerprint.data.dims)
+    is_pretrained = isinstance(size, EncoderSize) and bool(choices.values["encoder.weights"])
     shape = task.choose_geometry(choices, fingerprint, size)
     spacing = np.array(choices.values["target_spacing"])
     patch = tuple(choices.values["patch"])

@@ -52,7 +52,7 @@ _PATCH_SIZES = (
 
 
 def list_encoder_sizes(fingerprint: Fingerprint, task: TaskPlanning, slice_axis: int | None) -> Sequence[EncoderSize]:
-    """Return the sizes to try: of whole images if the classes survive being shrunk to ImageNet's size, or of patches."""
+    """Return the sizes to try: of whole images if the classes stay thick at ImageNet's size, or else of patches."""
     in_plane = np.arange(fingerprint.data.dims) != slice_axis
     extent = np.median([case.content.box.shape for case in fingerprint.cases] * fingerprint.spacings, axis=0)
     across = task.thickness(fingerprint) / extent * _IMAGENET_SIDE

@@ -165,6 +165,8 @@ def validate_encoder(settings: Settings) -> Settings:
     """Return the settings with the encoder's validated. Merge all sources first, since any may name the encoder."""
     values = {key: value for key, value in settings.items() if key.startswith("encoder.") and key != "encoder.name"}
     name = settings.get("encoder.name")
+    if "encoder.name" in settings and not name:  # it overrides a saved plan's encoder, settings and all
+        return {key: value for key, value in settings.items() if key not in values}
     if not name:
         if values:
             raise InputError(f"'{min(values)}' is a setting of an encoder, but none is named. Set encoder.name too.")

@@ -24,6 +24,7 @@ from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats import is_read_by_box
 from segwright.volumes.formats.axes import CHUNK_SIDE
 from segwright.volumes.formats.names import format_name
+from segwright.volumes.orientation import order_for_slices
 from segwright.volumes.reading import read
 
 _MAX_SMALL_FILE_VOXELS = 2**21  # a small unchunked file is loaded whole
@@ -77,6 +78,8 @@ def _check_blocks(request: Request, paths: Sequence[Path]) -> None:
             f"{paths[0]}: only HDF5, Zarr, N5, TIFF, slices and tiles are read in blocks, "
             "and only with the model's number of axes. Convert it."
         )
+    if order_for_slices(read(paths[0]).spacing, preprocessor.plan.slice_axis) != list(range(len(shape))):
+        raise InputError(f"{paths[0]}: its slices lie across another axis than the model's, so it cannot go in blocks.")
     keeps_largest = not all(isinstance(step, StrayRemoval) for step in model.postprocessing)  # blocks keep the strays
     for feature, is_requested in (
         ("--uncertainty", options.uncertainty),

@@ -25,10 +25,13 @@ class Grids:
     target: tuple[float, ...]
     fixed_shape: Shape | None = None
     """The shape that any crop is resized to, if the network takes whole images of one shape."""
+    side: int | None = None
+    """If set, any crop is first scaled to the area of a square of this side."""
 
     def network_shape(self, shape: Shape, name: object, limit: float = MAX_VOXELS) -> Shape:
         """Return a crop's shape on the network's grid. Refuse a result of more than `limit` voxels."""
-        new = tuple(max(round(a / b * n), 1) for n, a, b in zip(shape, self.spacing, self.target, strict=True))
+        scale = self.side / math.sqrt(math.prod(shape)) if self.side else 1
+        new = tuple(max(round(a / b * n * scale), 1) for n, a, b in zip(shape, self.spacing, self.target, strict=True))
         if math.prod(new) > limit:
             raise InputError(
                 f"{name}: would have {format_shape(new)} voxels at the model's voxel size, "

@@ -12,6 +12,7 @@ from segwright.errors import InputError
 from segwright.evaluation.evaluator import find_evaluator
 from segwright.logs import log, silence_log
 from segwright.metrics.scores import Scores
+from segwright.planning.plan import GRID_SETTINGS
 from segwright.planning.settings import Settings, flatten_plan
 from segwright.runs.filtering import choose_filters, needs_filters
 from segwright.runs.final_scores import add_validation_facts, save_scores
@@ -22,17 +23,7 @@ from segwright.runs.run_folder import RunFolder
 from segwright.runs.run_report import report_cross_validation, report_finished
 from segwright.runs.trainer import Trainer
 
-_GRID_SETTINGS = (
-    "preprocessing",
-    "crop",
-    "target_spacing",
-    "slice_axis",
-    "image_side",
-    "normalisation",
-    "patch",
-    "wide_windows",
-)
-_ENSEMBLE_SETTINGS = ("task", *_GRID_SETTINGS, "network", "encoder", "augmentation.mirror_axes")
+_ENSEMBLE_SETTINGS = ("task", *GRID_SETTINGS, "wide_windows", "network", "encoder", "augmentation.mirror_axes")
 """Settings that the planner might choose differently for each fold, but that the members of an ensemble must share."""
 _POOLING_FRACTION = 0.02
 

@@ -24,6 +24,7 @@ from segwright.planning.grid_rules import is_ct
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.planner import PlanResult, Resources, make_plan
 from segwright.planning.settings import Settings
+from segwright.planning.view_rules import find_image_side
 from segwright.runs.job import Job
 from segwright.storage.checkpoint import Checkpoint, read_checkpoint
 
@@ -47,9 +48,11 @@ class ModelStart:
         self._task = "semantic"
         self._task_settings: Settings = {}
         self._output_names: list[str] = []
+        self._scales_images = False
         if isinstance(model.preprocessor, PlanPreprocessor):
             plan = model.preprocessor.plan
             self._task = plan.task
+            self._scales_images = bool(plan.image_side)
             self._task_settings = plan.planning.kept_settings(plan)
             self._output_names = plan.planning.output_names(plan, model.preprocessor.data)
 
@@ -68,6 +71,8 @@ class ModelStart:
         layers = architecture.kept_settings()
         _require_unchanged(layers, settings)
         kept = layers | (self._task_settings if fingerprint.task == self._task else {})
+        if self._scales_images and fingerprint.task == self._task and find_image_side(fingerprint):
+            kept["image_side"] = find_image_side(fingerprint)
         draft = make_plan(fingerprint, resources, kept | settings).plan
         outputs = (draft.task, data.labels, draft.planning.output_names(draft, data))
         if "grown" in kept and outputs != (self._task, self.model.labels, self._output_names):
@@ -109,7 +114,8 @@ class ModelStart:
         preprocessor = self.model.preprocessor
         kept: Settings = {}
         ratios = np.abs(np.log(np.divide(preprocessor.spacing, draft.target_spacing)))
-        if (ratios < np.log(2)).all() and not draft.planning.whole_images:
+        is_relative = draft.planning.whole_images or draft.image_side or self._scales_images
+        if (ratios < np.log(2)).all() and not is_relative:
             kept["target_spacing"] = list(preprocessor.spacing)
         windows = preprocessor.normalisation
         has_same_channels = len(windows) == len(draft.normalisation)

@@ -23,5 +23,5 @@ def fetch_file(name: str, file: str) -> Path:
     except Exception as error:  # the exception types depend on the hub's HTTP library
         raise InputError(
             f"{name}: is no folder here, and Hugging Face gave no {file} by that name ({type(error).__name__}). "
-            "Check the name, or download the model and give its folder."
+            "Check the name and the connection, or download the model and give its folder."
         ) from error

@@ -11,6 +11,7 @@ import numpy as np
 from segwright.volumes.base import AnyVolume, BaseVolume
 from segwright.volumes.box import Array, Shape
 
+_MIN_SLICE_RATIO = 1.5
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 """The affine from the coordinates of DICOM and ITK (LPS) to a volume's coordinates (RAS). It is its own inverse."""
 
@@ -68,6 +69,15 @@ def canonical_orientation(volume: BaseVolume, dims: int) -> Orientation:
     pairs = sorted(zip(worlds, axes, strict=True), reverse=True)
     flipped = tuple(axis for world, axis in pairs if cosines[world, axis] < 0)
     return Orientation(volume.shape, tuple(axis for _, axis in pairs), flipped)
+
+
+def order_for_slices(spacing: Sequence[float] | Array, slice_axis: int | None) -> list[int]:
+    """Return the order of axes that makes a volume's thick axis `slice_axis`. Without one, the order is kept."""
+    order = list(range(len(spacing)))
+    *_, in_plane, across = np.argsort(spacing, kind="stable").tolist()
+    if slice_axis is not None and spacing[across] > _MIN_SLICE_RATIO * spacing[in_plane]:
+        order.insert(slice_axis, order.pop(across))
+    return order
 
 
 def matching_orientation(volume: BaseVolume, like: BaseVolume) -> Orientation:

@@ -138,9 +138,9 @@ def _list_user_steps(model: Model, interface: Interface, *, is_normalised_inside
         canonical = "for NIfTI, z runs from foot to head, y from back to front and x from left to right"
         notes.append(f"Orient it as in training: {canonical if model.task.plan else 'as nnU-Net read it'}.")
     if model.task.plan and model.task.plan.slice_axis is not None:
-        notes.append(f"Leave the slices along {interface.axes[model.task.plan.slice_axis]} as they were acquired.")
+        notes.append(f"Stack its slices along {interface.axes[model.task.plan.slice_axis]}, as thick as they are.")
     if model.task.plan and model.task.plan.image_side:
-        notes.append(f"Before that, scale it to the area of a square of {model.task.plan.image_side} pixels a side.")
+        notes.append(f"Before that, scale it, without blank borders, to {model.task.plan.image_side}² pixels.")
     if interface.crops:
         notes.append("Crop any blank border first.")
     if measures_image and interface.preprocessing == "robust":

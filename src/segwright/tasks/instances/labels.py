@@ -14,6 +14,7 @@ from segwright.data.task_labels import LabelFacts, Resample, TaskLabels
 from segwright.tasks.instances.flows import measure_reach
 from segwright.volumes.box import Array
 from segwright.volumes.ids import count_voxels, find_touching_voxels
+from segwright.volumes.orientation import count_dims
 from segwright.volumes.volume import Volume
 
 
@@ -24,7 +25,7 @@ class ObjectFacts:
     sizes: Array
     filled: float
     reach: float
-    """How far the objects' voxels lie from their centroids."""
+    """In 2D, how far the objects' voxels lie from their centroids."""
     bent: float
     """The fraction of the objects with voxels from which no straight path leads to the centroid."""
 
@@ -52,7 +53,8 @@ class ObjectMasks(TaskLabels):
         ids = label.array[0]
         voxels = count_voxels(np.maximum(ids, 0))[1:]
         filled = voxels.sum() / max(np.count_nonzero(ids >= 0), 1)
-        return ObjectFacts(voxels[voxels > 0], filled, *measure_reach(np.maximum(ids, 0)))
+        reach, bent = measure_reach(np.maximum(ids, 0)) if count_dims(label) == 2 else (0.0, 0.0)
+        return ObjectFacts(voxels[voxels > 0], filled, reach, bent)
 
     def encode_mask(self, mask: Volume, scheme: LabelScheme, resample: Resample) -> tuple[Array, Array]:
         ids = resample(mask, "nearest")
