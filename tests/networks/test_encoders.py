@@ -143,12 +143,16 @@ def test_the_patch_and_the_cost_follow_the_encoder(tmp_path, first_stride, strid
         ({"encoder.name": "absent"}, "No package offers 'absent'"),
         ({"encoder.widht": 4}, r"Did you mean 'encoder\.width'"),
         ({"encoder.width": "wide"}, r"encoder\.width cannot be 'wide'"),
-        ({"encoder.name": None, "encoder.width": 4}, r"Set encoder\.name too"),
     ],
 )
 def test_wrong_settings_are_refused_before_data_is_read(tmp_path, settings, message):
     with pytest.raises(InputError, match=message):
         train(tmp_path / "no data", tmp_path / "run", settings=settings)
+
+
+def test_an_encoders_setting_needs_its_name(tmp_path):
+    with pytest.raises(InputError, match=r"Set encoder\.name too"):
+        segwright.train(tmp_path / "no data", tmp_path / "run", settings={"encoder.width": 4})
 
 
 @pytest.mark.parametrize(
