@@ -118,15 +118,14 @@ def test_settings_for_another_network_turn_it_off(tmp_path, downloaded, settings
     assert train(toy.pictures(tmp_path / "data", 2, (100, 110)), tmp_path / "run", **settings).encoder.name is None
 
 
-def test_large_classes_get_whole_images_and_a_light_decoder(tmp_path, downloaded):
+def test_large_classes_get_whole_images_and_small_ones_full_resolution(tmp_path, downloaded):
     large = train(toy.pictures(tmp_path / "large", 2, (200, 200)), tmp_path / "a")
     assert large.target_spacing[0] * large.patch[0] >= 195
-    assert large.network.kernels[0] == (1, 1)
     data = toy.pictures(tmp_path / "small", 2, (400, 400))
     for path in (data / "labels").iterdir():
         toy.save(path, 255 * (np.indices((400, 400)) % 50 < 18).all(0))
     small = train(data, tmp_path / "b")
-    assert (small.target_spacing, small.network.kernels[0]) == ((1, 1), (3, 3))
+    assert (small.target_spacing, small.encoder.name) == ((1, 1), "resnet18")
 
 
 def test_a_saved_plan_can_be_trained_from_scratch(tmp_path, downloaded):

@@ -112,6 +112,10 @@ def test_a_lesion_that_only_leans_to_one_side_is_mirrored(tmp_path):
     assert train(tmp_path / "sided", tmp_path / "b").augmentation.mirror_axes == (0,)
 
 
+def test_lungs_are_not_turned_upside_down(shared, tmp_path):
+    assert train(shared / "cxr-lungs", tmp_path / "run").augmentation.mirror_axes == (1,)
+
+
 def test_slices_that_were_skipped_in_drawing_are_reported(tmp_path, command):
     data = scans(tmp_path / "data", 10, 15, 2)
     assert "some slices have no label" not in command("check", data).out

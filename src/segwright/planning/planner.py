@@ -21,7 +21,6 @@ from segwright.planning.plan import Plan, describe_wrong_task, find_planning
 from segwright.planning.pretrained_rules import (
     EncoderSize,
     choose_pretrained_encoder,
-    lighten_decoder,
     list_encoder_sizes,
     uses_pretrained_encoder,
 )
@@ -116,8 +115,6 @@ def _plan_size(
         if key not in find_fields(key) and not key.startswith("encoder."):
             raise InputError(f"The task {fingerprint.task} chooses '{key}', which is not a setting. Fix its planning.")
     network_name = choose_network(choices, size.capacity, patch, spacing)
-    if isinstance(size, EncoderSize) and size.is_light:
-        lighten_decoder(choices)
 
     draft, architecture = _draft_plan(choices, fingerprint, resources)
     network_name = f"{network_name} on the encoder," if is_pretrained else network_name

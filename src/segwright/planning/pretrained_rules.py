@@ -1,7 +1,7 @@
 """The planner's rules for the pretrained encoder: where it is used, and at which sizes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -25,26 +25,20 @@ class EncoderSize(Size):
     """A size for the pretrained encoder. It sees planes, so `side` and `batch` are those of 2D."""
 
     stages: int
-    is_light: bool = False
-    """Whether the decoder does little at the two finest resolutions, which large classes do not need."""
 
 
 def _size(least_steps: int, side: int, batch: int, capacity: int, stages: int) -> EncoderSize:
     return EncoderSize(least_steps, {2: side}, {2: batch}, capacity, np.inf, 1, _MIN_PIXELS_ACROSS, stages=stages)
 
 
-def _light_size(least_steps: int, side: int, batch: int) -> EncoderSize:
-    return replace(_size(least_steps, side, batch, 0, 3), is_light=True)
-
-
 _LARGE_SIZES = (_size(5000, 256, 8, 1, 4), _size(15000, 384, 12, 3, 4), _size(40000, 512, 16, 3, 4))
 _WHOLE_IMAGE_SIZES = (  # detail is worth more than steps here
-    _light_size(0, 96, 4),
-    _light_size(100, 128, 4),
-    _light_size(150, 160, 4),
-    _light_size(200, 192, 4),
-    _light_size(600, 192, 6),
-    _light_size(1200, 224, 6),
+    _size(0, 96, 4, 0, 3),
+    _size(100, 128, 4, 0, 3),
+    _size(150, 160, 4, 0, 3),
+    _size(200, 192, 4, 0, 3),
+    _size(600, 192, 6, 0, 3),
+    _size(1200, 224, 6, 0, 3),
     *_LARGE_SIZES,
 )
 _PATCH_SIZES = (
@@ -104,15 +98,6 @@ def has_thick_class(fingerprint: Fingerprint) -> bool:
 def choose_pretrained_encoder(choices: Choices, size: EncoderSize) -> None:
     """Choose the encoder and its stages, once `slice_axis` is chosen."""
     choices.choose("encoder.name", ENCODER, "ImageNet's features take far longer to learn than the budget.")
-    reason = "The fourth has most of the weights, and repays only a long run."
-    choices.choose("encoder.stages", size.stages, reason)
+    choices.choose("encoder.stages", size.stages, "The fourth has most of the weights, and repays only a long run.")
     if choices.values.get("slice_axis") is not None:
         choices.choose("encoder.slice_axis", choices.values["slice_axis"])
-
-
-def lighten_decoder(choices: Choices) -> None:
-    """Move the decoder's widths one stage deeper, and leave only pointwise layers at full resolution."""
-    widths = choices.values["network.widths"]
-    finest, *kernels = choices.values["network.kernels"]
-    choices.choose("network.widths", [widths[0], *widths[:-1]])
-    choices.choose("network.kernels", [[1] * len(finest), *kernels])

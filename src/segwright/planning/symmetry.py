@@ -10,7 +10,9 @@ from segwright.volumes.box import Array
 _MIN_CASES = 5
 _MIN_OFFSET = 0.03  # as a fraction of the image's length
 _STANDARD_ERRORS = 4
-_MIN_OFFSET_IN_SPREADS = 0.75  # among many cases, even a lesion's slight leaning to one side is significant
+# A lesion may lie anywhere, and among many cases even its slight leaning to one side is significant.
+_MAX_ORGAN_SPREAD = 0.1
+_MIN_OFFSET_IN_SPREADS = 0.75
 
 
 def find_directed_axes(fingerprint: Fingerprint) -> dict[int, str]:
@@ -29,7 +31,9 @@ def find_directed_axes(fingerprint: Fingerprint) -> dict[int, str]:
         positions = centres[..., axis]
         # The gap between two classes stays the same even where the field of view moves from case to case.
         gaps = _bias(positions[:, :, None] - positions[:, None, :], limit_in_few_cases=0.15)
-        offsets = _bias(positions - 0.5, least_spreads=_MIN_OFFSET_IN_SPREADS)
+        offsets = _bias(positions - 0.5)
+        spreads = np.ma.masked_invalid(positions).std(0).filled(0)
+        offsets[(spreads > _MAX_ORGAN_SPREAD) & (offsets < _MIN_OFFSET_IN_SPREADS * spreads)] = 0
         if gaps.any():
             first, second = np.unravel_index(gaps.argmax(), gaps.shape)
             directed[axis] = f"classes {structures[first].name} and {structures[second].name} usually lie in one order"
@@ -54,14 +58,13 @@ def find_upright_axes(fingerprint: Fingerprint) -> dict[int, str]:
     return found
 
 
-def _bias(samples: Array, limit_in_few_cases: float = np.inf, least_spreads: float = 0) -> Array:
+def _bias(samples: Array, limit_in_few_cases: float = np.inf) -> Array:
     """Return the absolute mean over the first axis where it is significant, and 0 elsewhere. NaN is skipped."""
     counts = np.isfinite(samples).sum(0)
     mean = np.nansum(samples, 0) / np.maximum(counts, 1)
     error = np.sqrt(np.nansum((samples - mean) ** 2, 0) / np.maximum(counts * (counts - 1), 1))
     # With few cases chance cannot be ruled out, so only a wide gap counts, and only if the whole set is that small.
-    errors = np.maximum(_STANDARD_ERRORS, least_spreads * np.sqrt(counts))
-    limit = np.where(counts >= _MIN_CASES, np.maximum(errors * error, _MIN_OFFSET), np.inf)
+    limit = np.where(counts >= _MIN_CASES, np.maximum(_STANDARD_ERRORS * error, _MIN_OFFSET), np.inf)
     if len(samples) < _MIN_CASES:
         limit = np.full(mean.shape, limit_in_few_cases)
     return np.where(np.abs(mean) > limit, np.abs(mean), 0)

@@ -8,7 +8,7 @@ import numpy as np
 from segwright.choices import Choices
 
 _MAX_MILD_PASSES = 30  # more passes over the data would overfit without strong augmentation
-_MAX_MILD_PRETRAINED_PASSES = 3  # a pretrained encoder overfits sooner
+_MAX_MILD_PRETRAINED_PASSES = 2  # a pretrained encoder overfits sooner
 _MILD = {"rotation_degrees": 6.0, "scale": 0.06, "contrast": 0.1, "brightness": 0.1, "gamma": 0.0, "noise": 0.0}
 _STRONG = {"rotation_degrees": 10.0, "scale": 0.15, "contrast": 0.15, "brightness": 0.15, "gamma": 0.25, "noise": 0.05}
 OPTIMIZERS = {
