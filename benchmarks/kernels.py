@@ -25,7 +25,8 @@ from measuring import SEGWRIGHT, earlier_release, run, verdict, workplace
 from training_runs import log_of
 
 import segwright
-from segwright.engine.hardware import fastest_precision, find_device
+from segwright.engine.devices import find_device
+from segwright.engine.hardware import fastest_precision
 from segwright.engine.loop import Loop
 from segwright.engine.optimizers import Optimizer
 from segwright.kernels import library

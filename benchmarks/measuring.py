@@ -16,7 +16,8 @@ import psutil
 import torch
 
 import segwright
-from segwright.engine.hardware import describe_device, fastest_precision, find_device
+from segwright.engine.devices import describe_device, find_device
+from segwright.engine.hardware import fastest_precision
 
 SEGWRIGHT = (sys.executable, "-m", "segwright")
 

@@ -15,7 +15,8 @@ from data import nnunet_model, public_set
 from measuring import SEGWRIGHT, parser, run, verdict, workplace
 from scipy.ndimage import zoom
 
-from segwright.engine.hardware import fastest_precision, find_device
+from segwright.engine.devices import find_device
+from segwright.engine.hardware import fastest_precision
 
 
 @dataclass(frozen=True)

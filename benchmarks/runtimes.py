@@ -18,7 +18,8 @@ from data import nnunet_model
 from measuring import parser, workplace
 
 import segwright
-from segwright.engine.hardware import channels_last, find_device, keep_freed_memory
+from segwright.engine.devices import find_device
+from segwright.engine.hardware import channels_last, keep_freed_memory
 from segwright.networks.freezing import freeze
 
 

@@ -24,7 +24,8 @@ from data import public_set
 from measuring import SEGWRIGHT, earlier_release, run, verdict, workplace
 
 import segwright
-from segwright.engine.hardware import fastest_precision, find_device, keep_freed_memory
+from segwright.engine.devices import find_device
+from segwright.engine.hardware import fastest_precision, keep_freed_memory
 from segwright.inference import model as model_module
 from segwright.inference import sliding_window
 from segwright.inference.model import Model

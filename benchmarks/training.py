@@ -15,7 +15,8 @@ from nnunet_runs import train_nnunet
 from training_runs import OVERRUN, train_and_score
 
 import segwright
-from segwright.engine.hardware import fastest_precision, find_device
+from segwright.engine.devices import find_device
+from segwright.engine.hardware import fastest_precision
 from segwright.engine.probe import measure_convolution_flops
 
 MARGINS = {60: -0.005, 300: 0.005}

@@ -61,6 +61,8 @@ def pytest_collection():
 
 def pytest_runtest_setup(item):
     locale.setlocale(locale.LC_CTYPE, _LOCALE)  # a native library resets it, and with it the default encoding
+    if item.get_closest_marker("stand_in") and item.config.option.markexpr != "stand_in":
+        pytest.skip("the stand-in device cannot be removed from a process again: run make test-stand-in")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
 

@@ -30,11 +30,11 @@ def test_trapezoid():
     assert [Schedule().factor(p) for p in (0, 0.04, 0.3, 0.65, 1)] == pytest.approx([0.1, 1, 1, 0.5, 0])
 
 
-def test_the_clock_paces_a_run_from_where_it_stood(monkeypatch):
-    moments = iter([10, 15, 20, 99])
+def test_the_clock_paces_a_run_from_where_it_stood_once_its_slow_first_step_is_over(monkeypatch):
+    moments = iter([0, 10, 15, 20, 99])
     monkeypatch.setattr("segwright.engine.budget.time", SimpleNamespace(monotonic=lambda: next(moments)))
     pace = pace_by_clock(20, progress=0.5)
-    assert [pace(step) for step in range(100, 104)] == [0.5, 0.75, 1, 1]
+    assert [pace(step) for step in range(100, 105)] == [0.5, 0.5, 0.75, 1, 1]
 
 
 def test_a_spent_budget_still_buys_a_whole_short_schedule():

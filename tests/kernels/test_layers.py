@@ -10,7 +10,8 @@ import torch
 from torch.nn.functional import leaky_relu
 
 from segwright.engine import hardware
-from segwright.engine.hardware import channels_last, describe_device, fastest_precision, move_network
+from segwright.engine.devices import describe_device
+from segwright.engine.hardware import channels_last, fastest_precision, move_network
 from segwright.kernels import library
 from segwright.kernels.layers import Conv2d, Conv3d, ConvTranspose3d, apply_convolution, choose_kernel
 from segwright.networks.freezing import freeze

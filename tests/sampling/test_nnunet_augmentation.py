@@ -29,7 +29,10 @@ def test_a_fifth_is_turned_and_a_fifth_is_scaled_within_the_slices():
 
 
 def test_the_share_of_samples_whose_values_stay():
-    same = [torch.equal(vary_intensity(CONFIG, X[None], np.random.default_rng(seed))[0], X) for seed in range(1500)]
+    same = [
+        torch.equal(vary_intensity(CONFIG, X[None, None], [np.random.default_rng(seed)])[0, 0], X)
+        for seed in range(1500)
+    ]
     assert np.mean(same) == pytest.approx(0.9 * 0.9 * 0.85 * 0.85 * 0.875 * 0.9 * 0.7, abs=0.04)
 
 

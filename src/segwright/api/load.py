@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from segwright.engine.hardware import find_device
+from segwright.engine.devices import find_device
 from segwright.inference.model import Model
 from segwright.interop.loading import load_model
 from segwright.networks.custom_architecture import Network

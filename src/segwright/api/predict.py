@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from segwright.api.load import load
-from segwright.engine.hardware import find_devices
+from segwright.engine.devices import find_devices
 from segwright.errors import InputError
 from segwright.evaluation.evaluator import draw_prediction
 from segwright.inference.memory import parse_size

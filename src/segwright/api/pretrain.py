@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from segwright.engine.devices import avoid_apple_gpu
 from segwright.logs import show_log
 from segwright.pretraining.run import run_pretraining
 from segwright.runs.job import Duration, Job
@@ -39,4 +40,5 @@ def pretrain(
     """
     with show_log(quiet=quiet):
         job = Job.create(config, duration=time, steps=steps, seed=seed, methods=methods, device=device)
+        job = job.on(avoid_apple_gpu(job.device, "pre-training"))
         return run_pretraining(job, Path(run), settings or {}, quiet=quiet)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from segwright.api.load import load
+from segwright.engine.devices import avoid_apple_gpu
 from segwright.engine.loop import Plugin
 from segwright.evaluation.output import format_scores
 from segwright.inference.model import Model
@@ -76,6 +77,7 @@ def run_job(job: Job, path: Path, *, quiet: bool) -> Scores:
     """Train in the folder `path`, and return the final scores. Ranks other than 0 return an empty dict."""
     with distributed_context(job, path) as job:
         if is_text_job(job):
+            job = job.on(avoid_apple_gpu(job.device, "texts"))
             return Trainer(TextExperiment(job, path), quiet=quiet).train()
         if job.each_fold:
             return cross_validate(job, path, quiet=quiet)

@@ -67,16 +67,20 @@ def pace_by_steps(steps: int) -> Pace:
 
 
 def pace_by_clock(deadline: float, *, progress: float = 0.0, spare_steps: float = 0) -> Pace:
-    """Return a progress function that rises from `progress` at its first call to 1, `spare_steps` before `deadline`."""
-    began: float | None = None
-    first_step = 0
+    """Return a progress function that rises from `progress` to 1, `spare_steps` before `deadline`.
+
+    It starts to rise after the first step, which may spend minutes on compiling.
+    """
+    began = 0.0
+    first_step: int | None = None
 
     def pace(step: int) -> float:
         nonlocal began, first_step
         now = time.monotonic()
-        if began is None:
-            began = now
+        if first_step is None:
             first_step = step
+        if step <= first_step + 1:
+            began = now
         fraction = (now - began) / (deadline - began) if deadline > began else 1.0
         fraction *= 1 + spare_steps / max(step - first_step, MIN_STEPS)
         return min(progress + (1 - progress) * fraction, step / MIN_STEPS, 1.0)

@@ -1,4 +1,4 @@
-"""The device, and the precision and memory layout that are fast on it."""
+"""The precision, memory layout and threads that are fast on a device."""
 
 import ctypes
 import os
@@ -10,14 +10,13 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, Literal, TypeVar
 
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from segwright.errors import InputError
 from segwright.kernels.layers import KernelLayer
-from segwright.kernels.library import find_instruction_set, load_library
-from segwright.logs import log
+from segwright.kernels.library import load_library
 
 Precision = Literal["fp32", "bf16", "fp16"]
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -27,45 +26,6 @@ _MAX_SIMD_FLOATS = 16
 _ISA_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE", "AVX512_CORE_VNNI")
 
 Network = TypeVar("Network", bound=nn.Module)
-
-
-def find_devices(names: str) -> tuple[torch.device, ...]:
-    """Return the devices that a name such as `cuda:0,1` lists. `cpu:0,1` shares the cores between two ranks."""
-    kind, colon, indices = names.replace(" ", "").lower().partition(":")
-    devices = tuple(find_device(kind + colon + index.removeprefix(f"{kind}:")) for index in indices.split(","))
-    if kind == "cuda" and len(set(devices)) < len(devices):
-        raise InputError(f"The devices {names} name one GPU twice. Give each once.")
-    return devices
-
-
-def find_device(name: str = "auto") -> torch.device:
-    """Return the device named `auto`, `cpu`, `cuda` or `cuda:N`."""
-    if name == "auto" and torch.cuda.is_available():
-        name = "cuda"
-    elif name == "auto":
-        name = "mps" if torch.backends.mps.is_available() else "cpu"
-    kind, _, index = name.lower().partition(":")
-    if kind == "mps":
-        log.warning("Apple's GPU (mps) lacks operators that Segwright needs, so the CPU is used.")
-        kind = "cpu"
-    if kind not in ("cpu", "cuda") or (index and not index.isdecimal()):
-        raise InputError(f"The device '{name}' is not known. Give auto, cpu, cuda or cuda:N.")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise InputError(f"There is no device {name}: PyTorch sees {torch.cuda.device_count()} GPU(s). Try cpu.")
-    return torch.device("cpu") if kind == "cpu" else torch.device(kind, int(index or 0))
-
-
-def describe_device(device: torch.device) -> str:
-    """Return the device with its model, or its threads and kernels, for a message."""
-    if device.type == "cuda":
-        return f"{device} ({torch.cuda.get_device_name(device)})"
-    threads = torch.get_num_threads()
-    details = f"{threads} threads" if threads > 1 else "1 thread"
-    if has_kernels(device):
-        details += f", {find_instruction_set()} kernels"
-    elif find_instruction_set():
-        details += "; no fast kernels: install again with a C compiler, GCC or Clang, for up to twice the speed"
-    return f"cpu ({details})"
 
 
 def has_kernels(device: torch.device) -> bool:
@@ -81,6 +41,8 @@ def fastest_precision(device: torch.device, *, suits_kernels: bool = False) -> P
     """
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
+    if device.type != "cpu":  # Apple's GPU is checked in single precision
+        return "fp32"
     if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _ISA_WITHOUT_BF16:
         return "fp32"
     if torch.cpu._is_amx_tile_supported():
@@ -138,6 +100,23 @@ def _convolve_safely(layer: Any, x: Tensor, *arguments: Any, **keywords: Any) ->
 
 def _channels_first(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return tuple(x.clone(memory_format=torch.contiguous_format) for x in inputs) if torch.is_grad_enabled() else inputs
+
+
+def count_cores() -> int:
+    """Return the physical cores that this process may use."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return allowed if allowed <= 2 else min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+@contextmanager
+def tune_convolutions() -> Iterator[None]:
+    """Have cuDNN time its kernels in the block, which pays where every batch has one shape."""
+    before = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 @contextmanager

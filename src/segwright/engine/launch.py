@@ -11,10 +11,10 @@ from datetime import timedelta
 from functools import cache
 from pathlib import Path
 
-import psutil
 import torch
 from torch import distributed
 
+from segwright.engine.hardware import count_cores
 from segwright.engine.ranks import Ranks
 from segwright.errors import InputError
 
@@ -31,7 +31,9 @@ def is_started_as_rank() -> bool:
 def select_device(devices: Sequence[torch.device], *, is_given: bool) -> torch.device:
     """Return this rank's device. Under torchrun, a GPU that was not given by number follows the local rank."""
     local = int(os.environ.get("LOCAL_RANK", 0)) if is_started_as_rank() else 0
-    if devices[0].type == "cuda" and not is_given:
+    if devices[0].type == "mps" and is_started_as_rank():  # ranks cannot exchange its tensors
+        return torch.device("cpu")
+    if devices[0].type == "cuda" and not is_given and is_started_as_rank():
         devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     if devices[0].type == "cuda" and local >= len(devices):
         raise InputError(f"This machine has more ranks than its {len(devices)} GPU(s). Start one for each.")
@@ -53,7 +55,7 @@ def join_process_group(device: torch.device, wanted: int, arguments: Sequence[st
             stack.callback(_destroy_group)  # runs after the other ranks are killed, so that they report no error
             environment = stack.enter_context(_launch_ranks(wanted, arguments))
             ranks = _init_group(device, environment)
-        torch.set_num_threads(max(_count_cores() // int(environment.get("LOCAL_WORLD_SIZE", 1)), 1))
+        torch.set_num_threads(max(count_cores() // int(environment.get("LOCAL_WORLD_SIZE", 1)), 1))
         yield ranks
 
 
@@ -85,16 +87,11 @@ def _destroy_group() -> None:
 def use_all_cores(ranks: Ranks) -> Iterator[None]:
     """Use all the machine's cores in the block, for work that rank 0 does while the others wait."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(_count_cores() if ranks.world > 1 else threads)
+    torch.set_num_threads(count_cores() if ranks.world > 1 else threads)
     try:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def _count_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return allowed if allowed <= 2 else min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 @contextmanager

@@ -1,27 +1,28 @@
-"""The one training loop, and its plug-ins. Nothing else calls backward, steps an optimizer or starts a collective."""
+"""The one training loop, and its plug-ins. Outside `engine`, nothing calls backward, steps or starts a collective."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from functools import partial
 from typing import Any, final
 
 import torch
 from torch import Tensor, nn
 
 from segwright.engine.budget import Pace
-from segwright.engine.hardware import Precision, autocast, move_network
-from segwright.engine.optimizers import LossScale, unscale_and_clip
-from segwright.engine.protocols import Phase, Readback, Report, Restart, Stop, Update
+from segwright.engine.devices import is_out_of_memory
+from segwright.engine.hardware import Precision, autocast, move_network, tune_convolutions
+from segwright.engine.optimizers import LossScale
+from segwright.engine.protocols import Phase, Report, Restart, Stop, Update
 from segwright.engine.ranks import Ranks, pool_batch_norms
-from segwright.engine.terms import Objective, Term
-from segwright.errors import InputError, TrainingError, format_list
+from segwright.engine.terms import Objective
+from segwright.engine.updates import Updater
+from segwright.errors import InputError, format_list
+from segwright.logs import log
 from segwright.randomness import torch_seed
-from segwright.sampling.batch import Batch, Stream
+from segwright.sampling.batch import Stream
 from segwright.storage.checkpoint import Checkpoint
-
-_MAX_SKIPPED_UPDATES = 10
 
 
 class Plugin:
@@ -69,7 +70,11 @@ class Plugin:
 
 @final
 class Loop:
-    """Trains a model in phases, with plug-ins. `reshape` applies a `Restart`'s architecture to the model, in place."""
+    """Trains a model in phases, with plug-ins.
+
+    `reshape` applies a `Restart`'s architecture to the model, in place. If the device runs out of memory, a batch may
+    be split into up to `max_pieces`. With `compiles`, training runs the model through `torch.compile`.
+    """
 
     def __init__(
         self,
@@ -81,6 +86,8 @@ class Loop:
         precision: Precision = "fp32",
         ranks: Ranks | None = None,
         reshape: Callable[[nn.Module, Mapping[str, Any]], object] | None = None,
+        max_pieces: int = 1,
+        compiles: bool = False,
     ) -> None:
         if len({plugin.name for plugin in plugins}) < len(plugins):
             names = format_list((plugin.name for plugin in plugins), 20)
@@ -107,7 +114,15 @@ class Loop:
         """For each phase, how many updates in a row were dropped."""
         self.runs_ahead = self.device.type != "cpu"
         """Whether a step is checked for NaN only once the next is queued, so that the device never stands idle."""
-        self._unchecked: tuple[int, Update] | None = None
+        self.pieces = 1
+        """The number of passes among which a batch's samples are divided."""
+        self._max_pieces = max_pieces if self.ranks.world == 1 else 1  # the other ranks would not know
+        self._updaters = {
+            phase.name: Updater(self, phase, self._inspect_gradients, partial(self._choose_rate, phase))
+            for phase in phases
+        }
+        if compiles:
+            model.compile(dynamic=False)
 
     @property
     def structure(self) -> dict[str, Any]:
@@ -120,27 +135,37 @@ class Loop:
         self.ranks.take_first(self.model.state_dict().values())
         self.progress = self.ranks.highest(pace(self.step))
         self.span = (min(self.span[0], self.progress), self.span[1])  # a larger budget sets the progress back
+        with ExitStack() as stack:
+            stack.enter_context(torch.random.fork_rng([self.device] if self.device.type == "cuda" else []))
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(tune_convolutions())
+            stack.callback(self._reset_updaters)
+            stop = self._step_until_over(pace)
+            self._check_pending()
+            return stop
+
+    def _step_until_over(self, pace: Pace) -> Stop | None:
         is_cuda = self.device.type == "cuda"
         generator = torch.cuda.default_generators[self.device.index] if is_cuda else torch.default_generator
-        with torch.random.fork_rng([self.device] if is_cuda else []), torch.enable_grad():
-            while self.progress < 1:
-                began = time.monotonic()
-                self._apply_restarts()
-                generator.manual_seed(torch_seed(self.seed, "layers", self.step, self.ranks.rank))  # for dropout
-                for plugin in self.plugins:
-                    plugin.before_step(self)
-                updates = {phase.name: self._update(phase) for phase in self.active_phases()}
-                self.step += 1
-                self.progress = self.ranks.highest(pace(self.step))  # each rank has its own clock
-                report = Report(updates, time.monotonic() - began)
-                requests = [plugin.after_step(self, report) for plugin in self.plugins]
-                stop = max(filter(None, requests), key=lambda request: request.finished, default=None)
-                level = self.ranks.highest(0 if stop is None else 1 + stop.finished)  # 1 pauses, and 2 finishes
-                if level:
-                    self._check_pending()
-                    self.progress = 1.0 if level > 1 else self.progress
-                    return stop or Stop("another rank stopped", finished=level > 1)
-        self._check_pending()
+        first_step = self.step
+        while self.progress < 1:
+            began = time.monotonic()
+            self._apply_restarts()
+            generator.manual_seed(torch_seed(self.seed, "layers", self.step, self.ranks.rank))  # for dropout
+            for plugin in self.plugins:
+                plugin.before_step(self)
+            updates = {phase.name: self._update(phase, self.step == first_step) for phase in self.active_phases()}
+            if is_cuda and self.step == first_step:  # cuDNN has tried kernels that take all the memory there is
+                torch.cuda.reset_peak_memory_stats(self.device)
+            self.step += 1
+            self.progress = self.ranks.highest(pace(self.step))  # each rank has its own clock
+            report = Report(updates, time.monotonic() - began)
+            requests = [plugin.after_step(self, report) for plugin in self.plugins]
+            stop = max(filter(None, requests), key=lambda request: request.finished, default=None)
+            level = self.ranks.highest(0 if stop is None else 1 + stop.finished)  # 1 pauses, and 2 finishes
+            if level:
+                self.progress = 1.0 if level > 1 else self.progress
+                return stop or Stop("another rank stopped", finished=level > 1)
         return None
 
     def finish(self) -> None:
@@ -158,7 +183,9 @@ class Loop:
         totals: dict[str, Tensor] = {}
         with self.observing():
             for index in range(batches):
-                terms = self._forward(objective, stream.batch(index, self.ranks.rank, self.ranks.world))
+                batch = stream.batch(index, self.ranks.rank, self.ranks.world)
+                with autocast(self.device, self.precision):
+                    terms = objective(self.model, batch)
                 totals = {name: term.sums + totals.get(name, 0) for name, term in terms.items()}
         return {name: terms[name].weight * terms[name].value(sums) for name, sums in self.ranks.pool(totals).items()}
 
@@ -167,17 +194,21 @@ class Loop:
         """Put the model in evaluation mode without gradients for the block, and restore its modes afterwards."""
         self._check_pending()
         modes = {module: module.training for module in self.model.modules()}
+        compiled = self.model._compiled_call_impl
+        self.model._compiled_call_impl = None  # compiling it again for these few passes would never pay
         self.model.eval()
         try:
             with torch.no_grad():
                 yield
         finally:
+            self.model._compiled_call_impl = compiled
             for module, mode in modes.items():
                 module.training = mode
 
     def _apply_restarts(self) -> None:
         for request in filter(None, (plugin.restart(self) for plugin in self.plugins)):
             self._check_pending()
+            self._reset_updaters()
             if request.structure:
                 self.edits.append({"step": self.step, "structure": dict(request.structure)})
                 self._rebuild()
@@ -198,80 +229,42 @@ class Loop:
             self._reshape(self.model, self.structure)
         pool_batch_norms(move_network(self.model, self.device).train(), self.ranks)
 
-    def _update(self, phase: Phase) -> Update:
-        config = phase.optimizer.config
-        parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad and phase.trains(name)}
-        loss_scale = self.loss_scales.get(phase.name)
-        scale = loss_scale.factor if loss_scale else 1.0
-        # A forward pass that yields NaN also leaves it in the norms' running statistics.
-        buffers = {buffer: buffer.clone() for buffer in self.model.buffers()} if config.non_finite == "skip" else {}
-        losses: dict[str, Tensor] = {}
-        cases: list[str] = []
-        data_seconds = 0.0
-        self.model.zero_grad()
-        for part in range(phase.accumulate):
-            began = time.monotonic()
-            batch = phase.stream.batch(self.step * phase.accumulate + part, self.ranks.rank, self.ranks.world)
-            data_seconds += time.monotonic() - began
-            cases += batch.cases
+    def _update(self, phase: Phase, is_first: bool) -> Update:
+        """Make the phase's update. If the compiler fails or the memory runs out, try again in a humbler way."""
+        while True:
+            try:
+                return self._updaters[phase.name].update()
+            except Exception as error:
+                if is_out_of_memory(error) and self.pieces < self._max_pieces:
+                    self.pieces = min(2 * self.pieces, self._max_pieces)
+                    message = "%s ran out of memory, so each batch is now learnt in %d pieces, which is slower."
+                    log.warning(message, self.device, self.pieces)
+                elif is_first and self.model._compiled_call_impl and not is_out_of_memory(error):
+                    self.model._compiled_call_impl = None
+                    cause = str(error).strip().partition("\n")[0]
+                    log.warning("The network could not be compiled, so it runs uncompiled: %s", cause)
+                else:
+                    raise
+            self._reset_updaters()
 
-            terms = self._forward(phase.objective, batch)
-            pooled = self.ranks.pool({name: term.sums for name, term in terms.items()})
-            values = torch.stack([term.weight * term.value(pooled[name]) for name, term in terms.items()])
-            (values.sum() * (scale / phase.accumulate)).backward(inputs=list(parameters.values()))
-            for name, value in zip(terms, values.detach() / phase.accumulate, strict=True):
-                losses[name] = value + losses.get(name, 0)
-
-        self.ranks.add_gradients(parameters.values())
+    def _inspect_gradients(self, scale: float) -> None:
         for plugin in self.plugins:
             plugin.before_update(self, scale)
-        norm = unscale_and_clip(parameters.values(), scale=scale, limit=config.clip_norm, each=config.clip_value)
-        numbers = Readback(torch.stack([*losses.values(), norm.to(values)]))
-        rate = config.lr * phase.schedule.factor((self.progress - self.span[0]) / (self.span[1] - self.span[0]))
+
+    def _choose_rate(self, phase: Phase) -> float:
+        base = phase.optimizer.config.lr
+        rate = base * phase.schedule.factor((self.progress - self.span[0]) / (self.span[1] - self.span[0]))
         for plugin in self.plugins:
-            rate = plugin.rate(self, rate, config.lr)
-        update = Update(list(losses), numbers, cases, rate, data_seconds)
-        if self.runs_ahead and config.non_finite == "raise" and loss_scale is None:
-            phase.optimizer.step(parameters, update.lr)
-            self._check_pending()  # the update before this one, which the device has had time to finish
-            self._unchecked = (self.step, update)
-            return update
-
-        cause = self._find_non_finite(update)
-        self.skipped[phase.name] = self.skipped.get(phase.name, 0) + 1 if cause else 0
-        if cause:
-            if config.non_finite == "raise" or self.skipped[phase.name] >= _MAX_SKIPPED_UPDATES:
-                raise _divergence_error(self.step, cause, cases)
-            for buffer, before in buffers.items():
-                buffer.copy_(before)
-            return replace(update, dropped=True)
-        finite = math.isfinite(update.gradient_norm)
-        if finite:
-            phase.optimizer.step(parameters, update.lr)
-        if loss_scale:
-            loss_scale.update(finite=finite)
-        return update
-
-    def _find_non_finite(self, update: Update) -> str | None:
-        """Describe an update's non-finite value, if any. Sums and gradients are pooled, so all ranks agree."""
-        for name, value in update.terms.items():
-            if not math.isfinite(value):
-                return f"the loss term '{name}' is {value}"
-        is_normal = math.isfinite(update.gradient_norm) or self.loss_scales  # fp16 is expected to overflow
-        return None if is_normal else "the gradient is not finite"
+            rate = plugin.rate(self, rate, base)
+        return rate
 
     def _check_pending(self) -> None:
-        """Check the update that was applied unchecked. This must precede any measuring or saving."""
-        if self._unchecked:
-            step, update = self._unchecked
-            cause = self._find_non_finite(update)
-            if cause:
-                raise _divergence_error(step, cause, update.cases)
-        self._unchecked = None
+        for updater in self._updaters.values():
+            updater.check_pending()
 
-    def _forward(self, objective: Objective, batch: Batch) -> Mapping[str, Term]:
-        with autocast(self.device, self.precision):
-            return objective(self.model, batch)
+    def _reset_updaters(self) -> None:
+        for updater in self._updaters.values():
+            updater.reset()
 
     def snapshot(self) -> Checkpoint:
         """Return all that is needed to resume exactly as if there had been no break. The tensors are not copied."""
@@ -311,8 +304,3 @@ class Loop:
         for plugin in self.plugins:
             plugin.state.update(record["plugins"].get(plugin.name, {}))
             plugin.tensors.update(checkpoint.group(f"plugin/{plugin.name}"))
-
-
-def _divergence_error(step: int, cause: str, cases: Sequence[str]) -> TrainingError:
-    remedy = "Check those cases, or start a new run with a lower optimizer.lr or with optimizer.non_finite=skip."
-    return TrainingError(f"At step {step + 1} {cause}, on the cases {format_list(dict.fromkeys(cases))}. {remedy}")

@@ -1,7 +1,7 @@
 """Gradient clipping, loss scaling, and optimizers whose state is keyed by name, to survive changes to the network.
 
-They are written on torch's fused list operations rather than `torch.optim`, whose first use imports the compiler:
-that takes over two seconds, of a budget that may be only a minute.
+They use the functions of `torch.optim` and not its classes, whose first use imports the compiler: that takes over two
+seconds, of a budget that may be only a minute. On a GPU the rate may be a tensor, so that a graph can replay a step.
 """
 
 from collections import defaultdict
@@ -12,11 +12,14 @@ from typing import Annotated, Literal
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 
 from segwright.config import Config
 from segwright.kernels import muon
 
 _LOSS_SCALE_GROWTH_STEPS = 2000
+_Pair = tuple[Tensor, Tensor]
 
 
 class OptimizerConfig(Config):
@@ -50,7 +53,7 @@ class Optimizer:
         """The state tensors, keyed `slot/parameter name`."""
 
     @torch.no_grad()
-    def step(self, parameters: Mapping[str, Tensor], rate: float) -> None:
+    def step(self, parameters: Mapping[str, Tensor], rate: float | Tensor) -> None:
         """Update the parameters that have a gradient. The gradients are overwritten."""
         groups: dict[tuple[str, bool], dict[str, Tensor]] = defaultdict(dict)
         for name, parameter in parameters.items():
@@ -79,68 +82,90 @@ class Optimizer:
         for name, parameter in parameters.items():
             key = f"{slot}/{name}"
             stored = self.state.get(key)
+            like = parameter.new_empty((), dtype=torch.float32) if slot == "count" else parameter
             if stored is None:
-                self.state[key] = torch.zeros(()) if slot == "count" else torch.zeros_like(parameter)
-            elif slot != "count" and (stored.device != parameter.device or stored.stride() != parameter.stride()):
-                self.state[key] = torch.empty_like(parameter).copy_(stored)  # it was just read from a checkpoint
+                self.state[key] = torch.zeros_like(like)
+            elif stored.device != like.device or stored.stride() != like.stride():
+                self.state[key] = torch.empty_like(like).copy_(stored)  # it was just read from a checkpoint
         return [self.state[f"{slot}/{name}"] for name in parameters]
 
-    def _sgd(self, parameters: Mapping[str, Tensor], rate: float) -> None:
+    def _sgd(self, parameters: Mapping[str, Tensor], rate: float | Tensor) -> None:
         weights, gradients = _weights_and_gradients(parameters)
-        velocity = self._slots("momentum", parameters)
-        torch._foreach_add_(gradients, weights, alpha=self.config.weight_decay)
-        torch._foreach_mul_(velocity, self.config.momentum)
-        torch._foreach_add_(velocity, gradients)
-        torch._foreach_add_(gradients, velocity, alpha=self.config.momentum)
-        torch._foreach_add_(weights, gradients, alpha=-rate)
+        momentum = self.config.momentum
+        sgd(
+            weights,
+            gradients,
+            [*self._slots("momentum", parameters)],
+            foreach=weights[0].is_cpu,
+            fused=not weights[0].is_cpu,
+            weight_decay=self.config.weight_decay,
+            momentum=momentum,
+            lr=rate,  # type: ignore[arg-type]
+            dampening=0,
+            nesterov=momentum > 0,
+            maximize=False,
+        )
 
-    def _adam(self, parameters: Mapping[str, Tensor], rate: float, rule: str) -> None:
+    def _adam(self, parameters: Mapping[str, Tensor], rate: float | Tensor, rule: str) -> None:
         weights, gradients = _weights_and_gradients(parameters)
-        if rule == "adam":
-            for weight, gradient in zip(weights, gradients, strict=True):
-                gradient.add_(weight, alpha=self.config.weight_decay)
-        momenta = self._slots("momentum", parameters)
-        squares = self._slots("square", parameters)
-        counts = self._slots("count", parameters)
-        beta1 = self.config.momentum
         default_beta2 = 0.95 if self.config.name == "muon" else 0.999
-        beta2 = default_beta2 if self.config.square_decay is None else self.config.square_decay
-        torch._foreach_add_(counts, 1)
-        steps = [count.item() for count in counts]
-        torch._foreach_lerp_(momenta, gradients, 1 - beta1)
-        torch._foreach_mul_(squares, beta2)
-        torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
-        scales = torch._foreach_sqrt(squares)
-        torch._foreach_div_(scales, [(1 - beta2**t) ** 0.5 for t in steps])
-        torch._foreach_add_(scales, 1e-8)
-        if rule == "adamw":
-            torch._foreach_mul_(weights, 1 - rate * self.config.weight_decay)
-        torch._foreach_addcdiv_(weights, momenta, scales, [-rate / (1 - beta1**t) for t in steps])
+        adam(
+            weights,
+            gradients,
+            self._slots("momentum", parameters),
+            self._slots("square", parameters),
+            [],
+            self._slots("count", parameters),
+            foreach=weights[0].is_cpu,
+            fused=not weights[0].is_cpu,
+            decoupled_weight_decay=rule == "adamw",
+            amsgrad=False,
+            beta1=self.config.momentum,
+            beta2=default_beta2 if self.config.square_decay is None else self.config.square_decay,
+            lr=rate,
+            weight_decay=0 if rule == "undecayed" else self.config.weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
 
-    def _muon(self, parameters: Mapping[str, Tensor], rate: float) -> None:
+    def _muon(self, parameters: Mapping[str, Tensor], rate: float | Tensor) -> None:
         weights, gradients = _weights_and_gradients(parameters)
         momenta = self._slots("momentum", parameters)
         torch._foreach_lerp_(momenta, gradients, 1 - self.config.momentum)
         torch._foreach_lerp_(gradients, momenta, self.config.momentum)
         kept = 1 - rate * self.config.weight_decay
-        for_kernel: list[tuple[Tensor, Tensor]] = []
-        by_rows: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        for_kernel: list[_Pair] = []
+        others: list[_Pair] = []
         for weight, gradient in zip(weights, gradients, strict=True):
             # The order of a matrix's columns does not matter here, so take them as they lie in memory.
             order = (0, *sorted(range(1, weight.ndim), key=weight.stride().__getitem__, reverse=True))
             matrix = weight.permute(order).view(len(weight), -1)
             update = gradient.permute(order).flatten(1)
-            if len(matrix) > matrix.shape[1]:
-                matrix = matrix.T
-                update = update.T
-            pairs = for_kernel if muon.suits_muon_kernel(matrix, update) else by_rows[len(matrix)]
+            pairs = for_kernel if len(matrix) <= matrix.shape[1] and muon.suits_muon_kernel(matrix, update) else others
             pairs.append((matrix, update))
         if for_kernel:
-            muon.apply_muon(for_kernel, kept, rate)
-        for pairs in by_rows.values():
-            factors = newton_schulz(torch.stack([update @ update.T for _, update in pairs]))
-            for (matrix, update), factor in zip(pairs, factors, strict=True):
-                matrix.addmm_(factor, update, beta=kept, alpha=-rate)
+            muon.apply_muon(for_kernel, float(kept), float(rate))
+        if others:
+            matrices, updates = map(list, zip(*others, strict=True))
+            steps = _orthogonalise(updates, rate)
+            torch._foreach_mul_(matrices, kept)
+            torch._foreach_sub_(matrices, steps)
+
+
+def _orthogonalise(updates: list[Tensor], length: float | Tensor) -> list[Tensor]:
+    """Return the matrices after Muon's Newton-Schulz steps, times `length`. Those of one height share each product."""
+    by_rows: dict[int, list[int]] = defaultdict(list)
+    for index, update in enumerate(updates):
+        by_rows[min(update.shape)].append(index)
+    results = list(updates)
+    for rows, indices in by_rows.items():
+        grams = updates[indices[0]].new_empty(len(indices), rows, rows)
+        for index, gram in zip(indices, grams, strict=True):
+            wide = updates[index] if len(updates[index]) == rows else updates[index].T
+            torch.mm(wide, wide.T, out=gram)
+        for index, factor in zip(indices, newton_schulz(grams) * length, strict=True):
+            results[index] = factor @ updates[index] if len(updates[index]) == rows else updates[index] @ factor.T
+    return results
 
 
 def newton_schulz(grams: Tensor) -> Tensor:
@@ -183,7 +208,7 @@ class LossScale:
 
 
 def unscale_and_clip(
-    parameters: Iterable[Tensor], *, scale: float, limit: float | None, each: float | None = None
+    parameters: Iterable[Tensor], *, scale: float | Tensor, limit: float | None, each: float | None = None
 ) -> Tensor:
     """Divide gradients by `scale`, clip their L2 norm to `limit` and entries to `each`. Return the unclipped norm."""
     gradients = [p.grad for p in parameters if p.grad is not None]
@@ -192,7 +217,7 @@ def unscale_and_clip(
     norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) / scale
     if limit is not None:
         torch._foreach_mul_(gradients, (limit / norm).clamp_max(1) / scale)
-    elif scale != 1:
+    elif isinstance(scale, Tensor) or scale != 1:
         torch._foreach_div_(gradients, scale)
     if each is not None:
         torch._foreach_clamp_min_(gradients, -each)

@@ -18,7 +18,7 @@ class Readback:
     """A copy of a tensor to the host that runs in the background."""
 
     def __init__(self, values: Tensor) -> None:
-        self._values = values.detach().to("cpu", non_blocking=True)
+        self._values = values.detach().to("cpu", non_blocking=not values.is_mps)
         self._arrival = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
 
     def wait(self) -> list[float]:
@@ -45,6 +45,8 @@ class Phase:
     """The progress from which the phase runs."""
     is_active: Callable[[], bool] = lambda: True
     """Returns whether the phase runs in the next step. All ranks must agree."""
+    is_fixed: bool = False
+    """Whether every update runs the same operations and no plug-in sees its gradients, so that a GPU may replay it."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from segwright.engine.devices import CPU, confirm_device
 from segwright.engine.hardware import Precision, autocast, channels_last
 from segwright.errors import InputError
 from segwright.inference.options import Options
@@ -18,12 +19,14 @@ from segwright.inference.sliding_window import SlidingWindow, WindowNetwork
 from segwright.inference.sources import Source
 from segwright.inference.tiling import measure_doubt
 from segwright.inference.tta import append_moments, combine_passes, enable_dropout, find_dropouts
+from segwright.logs import log
 from segwright.networks.architecture import Architecture
 from segwright.networks.freezing import freeze
 from segwright.networks.modules import list_outputs
 from segwright.networks.structure import NetworkStructure
 from segwright.networks.unet import has_separable_head
 from segwright.randomness import torch_seed
+from segwright.volumes.box import Shape
 
 WeightLoader = Callable[[], Mapping[str, Tensor]]
 
@@ -45,6 +48,8 @@ class Ensemble:
     """Whether the image's last channel holds a first stage's class indices, which the networks take one-hot."""
     source_digests: Sequence[str] = ()
     """For an ONNX graph, the digests of the networks that it was exported from."""
+    is_frugal: bool = False
+    """Whether its GPU has run out of memory, and so gets less at a time."""
     is_onnx: ClassVar[bool] = False
     _loaded: dict[tuple[int, bool], nn.Module] = field(default_factory=dict, init=False)
 
@@ -104,6 +109,34 @@ class Ensemble:
         """Return that member's network as it was trained, on the CPU in single precision."""
         structure = self.structures[index] if self.structures else self.architecture.structure
         return replace(self.architecture, structure=structure).load(self.weights[index]())
+
+    def step_down(self) -> bool:
+        """After a GPU has run out of memory, ask less of it, or else move to the CPU. Return false on a CPU."""
+        if self.device.type == "cpu":
+            return False
+        if self.is_frugal:
+            log.warning("%s has too little memory even for one window, so the CPU is used.", self.device)
+            self._move_to(CPU)
+        else:
+            log.warning("%s ran out of memory, so it now gets fewer windows at a time, which is slower.", self.device)
+            self.is_frugal = True
+        return True
+
+    def check_device(self, window: Shape) -> None:
+        """Move to the CPU from an Apple GPU that does not score a window of noise as the CPU does."""
+        if self.device.type == "mps":
+            noise = torch.randn(1, self.architecture.channels, *window, generator=torch.Generator().manual_seed(0))
+            self._move_to(confirm_device(self.device, lambda device: self._score_on(device, noise)))
+
+    @torch.no_grad()
+    def _score_on(self, device: torch.device, windows: Tensor) -> Tensor:
+        self._move_to(device)
+        return list_outputs(self.load(0)(channels_last(windows.to(device))))[0]
+
+    def _move_to(self, device: torch.device) -> None:
+        self.device = device
+        self.precision = "fp32"
+        self.unload()
 
     def unload(self) -> None:
         self._loaded.clear()

@@ -27,7 +27,7 @@ from segwright.volumes.volume import Volume
 
 SLABS_IN_MEMORY = 5  # the slab in use, the slabs that wait to be resized, and one window's part of a slab
 DECODER_LIBRARY_BYTES = 50e6
-_LIBRARY_BYTES = {"cpu": 110e6, "cuda": 2000e6}  # code that is paged in as it runs, thread stacks, tiles
+_LIBRARY_BYTES = {"cpu": 110e6, "mps": 2000e6, "cuda": 2000e6}  # code that is paged in as it runs, thread stacks, tiles
 _THREAD_BYTES = 6e6
 _HEADROOM_TO_KEEP_FREED_MEMORY = 3  # freed memory that is kept is not always reused
 _COPIES_OF_WINDOW_SCORES = 6

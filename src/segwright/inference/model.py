@@ -4,13 +4,14 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from segwright.data.labels.scheme import LabelScheme
+from segwright.engine.devices import is_out_of_memory
 from segwright.errors import InputError, format_shape
 from segwright.inference.ensemble import Ensemble, hash_weights
 from segwright.inference.options import Options, parse_settings
@@ -25,6 +26,8 @@ from segwright.networks.architecture import round_up_shape
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.volume import Volume
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,18 @@ class Model:
         """Read, preprocess, predict and decode one case. The options must have passed `check_options`."""
         options = options or Options()
         image = self.preprocessor.open(source)
+        return self.within_memory(lambda: self._predict_image(image, options))
 
+    def within_memory(self, work: Callable[[], _Result]) -> _Result:
+        """Return the result of some work with this model. If its GPU runs out of memory, step down and redo it."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if not (is_out_of_memory(error) and self.ensemble.step_down()):
+                    raise
+
+    def _predict_image(self, image: LoadedImage, options: Options) -> Prediction:
         if self.submodels:
             scores = self._average_submodels(image, options)
         else:
@@ -160,6 +174,7 @@ class Model:
             channels=2 * outputs.channels + 1 if options.uncertainty else outputs.channels,
             members=len(self.ensemble.weights),
             device=self.device,
+            is_frugal=self.ensemble.is_frugal,
         )
         if not (planned.drafted_window and outputs.classes and options.allows_draft):
             return windows

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from segwright.engine.devices import CPU, count_free_bytes
 from segwright.inference.options import Blending, MemoryBudget, ignore_progress
 from segwright.inference.prediction import Transform
 from segwright.inference.sources import Source, tensor_source
@@ -22,9 +23,11 @@ from segwright.inference.tta import list_flips
 from segwright.inference.window_planning import window_corners
 from segwright.volumes.box import Box, Shape
 
-_BATCH_VOXELS = {"cpu": 2**18, "cuda": 2**22}
+_CPU_BATCH_VOXELS = 2**18
+_GPU_BATCH_VOXELS = 2**22
 _ROUND_VOXELS = 2**22  # large enough that reloading a network in each round costs little
-_SLAB_VALUES = {"cpu": 2**21, "cuda": 2**26}
+_CPU_SLAB_VALUES = 2**21
+_GPU_SLAB_VALUES = 2**28
 _MAX_DOUBT = 0.25  # in a draft that stands in for a window: a voxel's doubt, times the window's weight there
 _MAX_DOUBTFUL_FRACTION = 2 / 3  # of a tile's windows; a tile that is full of borders is mirrored whole instead
 
@@ -57,6 +60,8 @@ class SlidingWindow:
     """The number of scores for each voxel."""
     members: int
     device: torch.device
+    is_frugal: bool = False
+    """Whether a GPU gets as little at a time as a CPU does, while the host keeps the image and the sums."""
 
     @cached_property
     def corners(self) -> list[list[int]]:
@@ -69,12 +74,12 @@ class SlidingWindow:
 
     @property
     def batch_size(self) -> int:
-        return max(_BATCH_VOXELS[self.device.type] // math.prod(self.window), 1)
+        return max((_GPU_BATCH_VOXELS if self._has_room else _CPU_BATCH_VOXELS) // math.prod(self.window), 1)
 
     @property
     def slab_shape(self) -> Shape:
         depth, *plane = self.region.shape
-        rows = _SLAB_VALUES[self.device.type] // (self.channels * math.prod(plane))
+        rows = (_GPU_SLAB_VALUES if self._has_room else _CPU_SLAB_VALUES) // (self.channels * math.prod(plane))
         return (self.channels, min(max(rows, 1), depth), *plane)
 
     @cached_property
@@ -107,7 +112,7 @@ class SlidingWindow:
     ) -> Iterator[Tensor]:
         """Yield the mean scores of a preprocessed image, channels first, in consecutive slabs across its first axis."""
         if isinstance(image, Tensor):
-            image = tensor_source(image.to(self.device) if _fits_on_gpu(image.nbytes, self.device) else image)
+            image = tensor_source(image.to(self._choose_memory(image.nbytes)))
         blend = Blend(self)
         rows = self.slab_shape[1]
         depth = self.region.shape[0]
@@ -133,9 +138,17 @@ class SlidingWindow:
                     yield sums.pop(done // rows)[:, : depth - done]
                     done += rows
 
+    @property
+    def _has_room(self) -> bool:
+        return self.device.type not in ("cpu", "mps") and not self.is_frugal
+
+    def _choose_memory(self, size: int) -> torch.device:
+        """Return where to keep that many bytes. The network needs room to work."""
+        return self.device if self._has_room and size < count_free_bytes(self.device) / 3 else CPU
+
     @contextmanager
     def _open_sums(self, budget: MemoryBudget) -> Iterator["_Sums"]:
-        device = self.device if _fits_on_gpu(self.sum_bytes, self.device) else torch.device("cpu")
+        device = self._choose_memory(self.sum_bytes)
         if device.type == "cpu" and self.sum_bytes > budget.sum_bytes:
             with tempfile.TemporaryFile(dir=budget.scratch) as file:
                 yield _SumsOnDisk(file, self.slab_shape, self.sum_bytes)
@@ -239,13 +252,6 @@ _Sums = dict[int, Tensor] | _SumsOnDisk
 
 def _flip(values: Tensor, axes: Sequence[int]) -> Tensor:
     return values.flip([axis + 1 for axis in axes]) if axes else values
-
-
-def _fits_on_gpu(size: int, device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return size < (torch.cuda.mem_get_info(device)[0] + cached) / 3  # the network needs room to work
 
 
 def weight_profile(size: int, kind: Blending = "gaussian") -> Tensor:

@@ -9,7 +9,7 @@ from segwright.networks.architecture import round_up_shape
 from segwright.planning.plan import DataProfile, Plan
 from segwright.volumes.box import Box, Shape
 
-_MAX_AUTO_TTA_FLOPS = {"cpu": 3e11, "cuda": 3e14}  # a second or two on a laptop; seconds on a GPU
+_MAX_AUTO_TTA_FLOPS = {"cpu": 3e11, "mps": 3e12, "cuda": 3e14}  # a second or two on a laptop; seconds on a GPU
 _MAX_NARROW_WINDOWS = 64  # up to this many patch-sized windows are cheap, and slightly more accurate
 _MAX_STRETCH = 1.35
 _MAX_WIDENING = 2.0

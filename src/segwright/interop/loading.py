@@ -43,6 +43,8 @@ def load_model(
                 raise InputError(f"{path}: its plan is damaged, or from a later release. Upgrade Segwright.") from error
             if model.preprocessor.takes_texts and len(paths) > 1:
                 raise InputError(f"{path}: classifies texts, and cannot be part of an ensemble. Give it alone.")
+            for part in () if model.preprocessor.takes_texts or model.ensemble.is_onnx else model.parts:
+                part.ensemble.check_device(tuple(2 * step for step in part.ensemble.architecture.divisor))
             models.append(model if postprocessing else replace(model, postprocessing=()))
             names.append(path)
     if len(names) > 1:

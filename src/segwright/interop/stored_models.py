@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from segwright.engine.devices import avoid_apple_gpu
 from segwright.inference.building import build_model, member_groups
 from segwright.inference.model import Model
 from segwright.interop.nnunet.model import restore_nnunet_model
@@ -47,7 +48,7 @@ def unpack_model(stored: Checkpoint, device: torch.device, network: Network | No
         submodels = [unpack_part(part, f"part-{index}") for index, part in enumerate(record["committee"])]
         return replace(submodels[0], submodels=submodels)
     if "text" in record:
-        return build_text_model(stored, device)
+        return build_text_model(stored, avoid_apple_gpu(device, "texts"))
     if "nnunet" not in record:
         return build_model(stored, device, network)
     model = restore_nnunet_model(record, [stored.group(name).copy for name in member_groups(record["members"])], device)

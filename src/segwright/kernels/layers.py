@@ -21,6 +21,7 @@ from segwright.kernels.norm import MAX_CHANNELS, normalise
 
 _MIN_POSITIONS = 128  # a deep layer with fewer spends its time on reordering the weights
 _TILES_PER_PASS = 6
+MAX_SEPARATE_SAMPLES = 4  # more samples are normalised in one launch, which costs two more copies
 _KERNEL_TRANSFORM_TILES = 8  # transforming the kernels takes as long as multiplying this many tiles
 _TRANSFORM_CHANNELS = 16  # transforming a tile takes as long as multiplying it for this many more channels
 
@@ -113,7 +114,7 @@ def _estimate_winograd_cost(convolution: Convolution, samples: int) -> float:
 
 def apply_convolution(layer: Any, x: Tensor, *, addend: Tensor | None = None, slope: float = 1) -> Tensor:
     """Return `leaky_relu(layer(x) + addend, slope)`, in one pass over the output where the kernels can do that."""
-    convolution = choose_kernel(layer, x, x.shape) if can_launch(addend) and _is_fusable(layer) else None
+    convolution = choose_kernel(layer, x, x.shape) if can_launch(addend) and is_fusable(layer) else None
     if convolution:
         return convolution(x, layer.weight, layer.bias, addend, slope)
     y = layer(x)
@@ -122,7 +123,7 @@ def apply_convolution(layer: Any, x: Tensor, *, addend: Tensor | None = None, sl
 
 def apply_to_concatenation(layer: Any, first: Tensor, second: Tensor, slope: float) -> Tensor | None:
     """Return `leaky_relu(layer(cat([first, second], 1)), slope)` without copying the inputs, if the kernels can."""
-    if not (can_launch(first, second) and _is_fusable(layer)) or torch.is_grad_enabled() or first.shape != second.shape:
+    if not (can_launch(first, second) and is_fusable(layer)) or torch.is_grad_enabled() or first.shape != second.shape:
         return None
     convolution = choose_kernel(layer, first, (len(first), 2 * first.shape[1], *first.shape[2:]))
     if convolution is None or not convolution.uses_winograd or first.shape[1] % PANEL or convolution.width % PANEL:
@@ -132,7 +133,30 @@ def apply_to_concatenation(layer: Any, first: Tensor, second: Tensor, slope: flo
 
 def apply_norm(layer: Any, x: Tensor, slope: float) -> Tensor:
     """Return `leaky_relu(layer(x), slope)`. Where no gradient is recorded, `x` may be overwritten."""
-    return normalise(layer, x, slope) if _suits_norm_kernel(layer, x) else activate(layer(x), slope)
+    if _suits_norm_kernel(layer, x):
+        return normalise(layer, x, slope)
+    is_instance_norm = isinstance(layer, _InstanceNorm) and layer.affine and not layer.track_running_stats
+    if is_instance_norm and not x.is_cpu and _is_unmodified(layer):
+        return activate(_normalise_instances(layer, x), slope)
+    return activate(layer(x), slope)
+
+
+def _normalise_instances(layer: Any, x: Tensor) -> Tensor:
+    """Instance norm as batch norm, whose GPU kernels keep channels-last and 16 bits, which instance norm's do not."""
+
+    def normalise_columns(table: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return torch.native_batch_norm(table, weight, bias, None, None, True, 0, layer.eps)[0]
+
+    rows = x.movedim(1, -1)
+    samples, channels = x.shape[:2]
+    if samples <= MAX_SEPARATE_SAMPLES:
+        tables = [normalise_columns(table, layer.weight, layer.bias) for table in rows.flatten(1, -2)]
+        y = torch.stack(tables) if samples > 1 else tables[0]
+    else:
+        table = rows.flatten(1, -2).transpose(0, 1).reshape(-1, samples * channels)
+        y = normalise_columns(table, layer.weight.repeat(samples), layer.bias.repeat(samples))
+        y = y.view(-1, samples, channels).transpose(0, 1).contiguous()
+    return y.view(rows.shape).movedim(-1, 1)
 
 
 def _suits_norm_kernel(layer: Any, x: Tensor) -> bool:
@@ -154,7 +178,8 @@ def activate(x: Tensor, slope: float) -> Tensor:
     return leaky_relu_(x, slope) if slope else x.relu_()
 
 
-def _is_fusable(layer: nn.Module) -> bool:
+def is_fusable(layer: nn.Module) -> bool:
+    """Return whether a layer is one of these convolutions, with nothing added to its call."""
     return isinstance(layer, KernelLayer) and _is_unmodified(layer)
 
 

@@ -16,6 +16,7 @@ class AuxiliaryOutputs(Method):
     """Weights the loss on each output as the user specifies. The weights are not normalised."""
 
     apply_order = 20
+    keeps_step_fixed = True
     role = ROLE
     weights: tuple[NonNegativeFloat, ...] = ()
     """One weight per output, the main output first. There are defaults for two and for three outputs."""

@@ -16,11 +16,15 @@ class Averager(MethodPlugin):
     @torch.no_grad()
     def merge(self, model: nn.Module, fraction: float) -> None:
         """Move the average `fraction` of the way towards the model. The first merge is a copy."""
+        averaged = {}
         for name, value in model.state_dict().items():
             if name not in self.tensors or not value.is_floating_point():
-                self.tensors[name] = value.clone(memory_format=torch.contiguous_format)
+                self.tensors[name] = value.clone()
             else:
-                self.tensors[name] = self.tensors[name].to(value.device).lerp_(value, fraction)
+                self.tensors[name] = self.tensors[name].to(value.device)
+                averaged[name] = value
+        if averaged:
+            torch._foreach_lerp_([self.tensors[name] for name in averaged], list(averaged.values()), fraction)
 
     def restarted(self, loop: Loop, request: Restart) -> None:
         self.state.clear()

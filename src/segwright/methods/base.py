@@ -64,6 +64,8 @@ class Setup:
     """The dendrites that the network starts with."""
     forward: Callable[[Any, Batch], list[Tensor]] = _forward_image
     """Runs the network on a batch's inputs."""
+    is_fixed: bool = False
+    """Whether every step runs the same operations and no plug-in sees its gradients, so that a GPU may replay it."""
 
     def outputs(self, batch: Batch) -> list[Tensor]:
         """Return the network's outputs for a batch, the main one first."""
@@ -100,6 +102,8 @@ class Method(Config):
     """Built-in methods apply in ascending order, and then plug-ins. Their name is the class name in snake case."""
     changes_network: ClassVar[bool] = False
     """Whether it rebuilds the network during a run, which then cannot be compiled."""
+    keeps_step_fixed: ClassVar[bool] = False
+    """Whether a step that is fixed (see `Setup.is_fixed`) stays so."""
     validations: ClassVar[int] = 0
     """The number of validations that a run needs for this method to act."""
     least_batch: ClassVar[int] = 1

@@ -12,6 +12,7 @@ class DeepSupervision(Method):
     """Adds heads to the decoder's coarser stages, and weights the outputs as nnU-Net does."""
 
     apply_order = 10
+    keeps_step_fixed = True
     role = ROLE
 
     def applied(self, setup: Setup) -> Setup:

@@ -15,6 +15,7 @@ class EarlyStopping(Method, MonitorConfig):
     """Stops once the value has not improved by `delta` for `patience` validations, and restores the best weights."""
 
     apply_order = 80
+    keeps_step_fixed = True
     validations = 25
     patience: PositiveInt = 10
     delta: NonNegativeFloat = 1e-4

@@ -14,6 +14,7 @@ class Ema(Method):
     """Makes the final model an exponential moving average of the weights, and of the norms' statistics."""
 
     apply_order = 100
+    keeps_step_fixed = True
     role = ROLE
     decay: float = Field(default=0.999, gt=0, lt=1)
     """It is lower at first, so that the average covers about the last tenth of the steps."""

@@ -17,6 +17,7 @@ class Plateau(Method, MonitorConfig):
     """Cuts the schedule's rate by `factor` at each plateau. Patience, cooldown and smoothing count validations."""
 
     apply_order = 70
+    keeps_step_fixed = True
     validations = 25
     factor: float = Field(default=0.5, gt=0, lt=1)
     patience: PositiveInt = 5

@@ -19,6 +19,7 @@ class Swa(Method):
     """Stochastic weight averaging: a constant learning rate late in the run, and the mean of the weights from then."""
 
     apply_order = 90  # its rate overrides plateau's, and its mean overrides early stopping's weights
+    keeps_step_fixed = True
     role = ROLE
     start: float = Field(default=0.75, ge=0, lt=1)
     """When averaging starts, as a fraction of the run."""

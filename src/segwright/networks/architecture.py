@@ -65,6 +65,11 @@ class Architecture:
         return self.network.norm == "batch" and not self.has_fixed_window  # instance norm depends on the window
 
     @property
+    def has_fixed_pass(self) -> bool:
+        """Whether every pass runs the same operations, and reads no value, so that a GPU may replay it."""
+        return not self.is_custom
+
+    @property
     def suits_kernels(self) -> bool:
         """Whether nearly all its work is in layers that Segwright's CPU kernels run."""
         is_plain_unet = type(self) is Architecture and not self.network.mobile

@@ -7,7 +7,7 @@ from torch import Tensor, autocast, cat, convolution, get_autocast_dtype, nn
 
 from segwright.engine.hardware import is_too_thin_for_autocast
 from segwright.kernels import layers
-from segwright.kernels.layers import activate, apply_convolution, apply_norm, apply_to_concatenation
+from segwright.kernels.layers import activate, apply_convolution, apply_norm, apply_to_concatenation, is_fusable
 from segwright.volumes.box import Shape
 
 _CHANNELS_PER_GROUP = 16
@@ -66,6 +66,11 @@ class ConvBlock(nn.Module):
         """Apply the block to `x`, or to its concatenation with `skip`."""
         has_norm = not isinstance(self.norm, nn.Identity)
         slope = 1.0 if has_norm else self.slope
+        is_instance_norm = isinstance(self.norm, nn.modules.instancenorm._InstanceNorm)
+        if is_instance_norm and not x.is_cpu and is_fusable(self.conv) and not self.conv.transposed:
+            # The norm would subtract the bias, on which a GPU spends three passes.
+            y = self.conv._conv_forward(x if skip is None else cat([x, skip], 1), self.conv.weight, None)
+            return apply_norm(self.norm, y, self.slope)
         y = None if skip is None else apply_to_concatenation(self.conv, x, skip, slope)
         if y is None:
             y = _convolve(self.conv, x if skip is None else cat([x, skip], 1), slope)

@@ -34,6 +34,8 @@ class Encoder(Config):
     """Whether it is made of Segwright's blocks, which the CPU kernels run."""
     allows_wide_windows: ClassVar[bool] = False
     """Whether its features do not depend on the size of the window, as they do with instance norm or attention."""
+    has_fixed_pass: ClassVar[bool] = False
+    """Whether every pass runs the same operations, and reads no value, so that a GPU may replay it."""
 
     def build(self, channels: int, dims: int) -> nn.Module:
         """Return a module with random weights, for images with `channels` channels and `dims` spatial axes.
@@ -159,6 +161,10 @@ class EncoderArchitecture(Architecture):
     @property
     def allows_wide_windows(self) -> bool:
         return self.encoder.allows_wide_windows and super().allows_wide_windows
+
+    @property
+    def has_fixed_pass(self) -> bool:
+        return self.encoder.has_fixed_pass
 
     @property
     def suits_kernels(self) -> bool:

@@ -30,7 +30,7 @@ def freeze(network: nn.Module, device: torch.device, precision: Precision, batch
 
 
 class _InstanceNorm(nn.modules.instancenorm._InstanceNorm):
-    """In-place, channels-last instance norm. PyTorch's version copies to channels-first, and the next layer back."""
+    """In-place, channels-last instance norm for a CPU. PyTorch's copies to channels-first, and the next layer back."""
 
     def __init__(self, norm: Any) -> None:
         super().__init__(norm.num_features, norm.eps, affine=True)
@@ -42,18 +42,15 @@ class _InstanceNorm(nn.modules.instancenorm._InstanceNorm):
         # The CPU's kernel adds a column up in single precision. Many short columns keep that exact on large patches.
         columns = math.gcd(math.prod(x.shape[1:-1]), 64)
         table = x.view(len(x), -1, columns, x.shape[-1])
-        if x.is_cpu:
-            unused = torch.zeros(columns * x.shape[-1])  # requests single-precision statistics for a 16-bit input
-            parts = [torch.batch_norm_update_stats(sample.flatten(1), unused, unused.clone(), 0) for sample in table]
-            means = torch.stack([mean for mean, _ in parts]).view(len(x), 1, columns, -1)
-            variances = torch.stack([variance for _, variance in parts]).view_as(means)
-        else:
-            variances, means = torch.var_mean(table.float(), 1, correction=0, keepdim=True)
+        unused = torch.zeros(columns * x.shape[-1])  # requests single-precision statistics for a 16-bit input
+        parts = [torch.batch_norm_update_stats(sample.flatten(1), unused, unused.clone(), 0) for sample in table]
+        means = torch.stack([mean for mean, _ in parts]).view(len(x), 1, columns, -1)
+        variances = torch.stack([variance for _, variance in parts]).view_as(means)
         mean = means.mean(2, keepdim=True)
         scale = self.weight * ((variances + (means - mean) ** 2).mean(2, keepdim=True) + self.eps).rsqrt()
         shift = (self.bias - mean * scale).expand_as(means).contiguous()
         scale = scale.expand_as(means).contiguous()
-        if x.is_cpu and x.element_size() == 2:  # mixed types would take a slow path
+        if x.element_size() == 2:  # mixed types would take a slow path
             shift = shift.to(x.dtype)
             scale = scale.to(x.dtype)
         torch.addcmul(shift, table, scale, out=table)

@@ -45,6 +45,7 @@ class ResNet18(Encoder):
 
     suits_kernels: ClassVar[bool] = True
     allows_wide_windows: ClassVar[bool] = True
+    has_fixed_pass: ClassVar[bool] = True
 
     def build(self, channels: int, dims: int) -> nn.Module:
         return _Network(channels, self.stages, self.slice_axis)

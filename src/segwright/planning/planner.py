@@ -9,6 +9,7 @@ import torch
 
 from segwright.choices import Choices
 from segwright.engine.budget import MIN_STEPS
+from segwright.engine.devices import count_free_bytes
 from segwright.engine.hardware import Precision
 from segwright.errors import InputError
 from segwright.networks.architecture import Architecture
@@ -45,6 +46,9 @@ class Resources:
     steps: int | None = None
     seconds: float = 0.0
     speed: Callable[[Architecture, Precision], Speed] | None = None
+    slowdown: float = 1.0
+    """How many times as long as `speed` says real steps have taken."""
+    is_gpu: bool = False
     prefers_kernels: bool = False
     """Whether a network that suits Segwright's CPU kernels is fastest on them, in fp32, whatever `precision` is."""
     compiles: bool = False
@@ -69,7 +73,7 @@ class PlanResult:
 
 def available_memory(device: torch.device) -> int:
     """Return the bytes that a training step may use. On a CPU, time runs out long before memory does."""
-    return int(0.8 * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else 4 * 2**30
+    return 4 * 2**30 if device.type == "cpu" else int(0.8 * count_free_bytes(device))
 
 
 def make_plan(fingerprint: Fingerprint, resources: Resources, settings: Settings) -> PlanResult:
@@ -186,6 +190,7 @@ def _draft_plan(choices: Choices, fingerprint: Fingerprint, resources: Resources
         speed = resources.speed(architecture, plan.precision)
         samples = plan.batch * plan.accumulate * plan.planning.passes_per_step(plan)
         seconds = speed.step_seconds(cost * math.prod(factor.time for factor in factors), samples, scores)
+        seconds *= resources.slowdown
         steps = max(int(resources.seconds / seconds), steps)
     activations = cost.activations * _COPIES_OF_AN_ACTIVATION * math.prod(factor.memory for factor in factors)
     sample_bytes = activations * (4 if plan.precision == "fp32" else 2) + scores * _BYTES_PER_SCORE

@@ -10,7 +10,8 @@ from threading import Event
 import numpy as np
 
 from segwright.data.layouts.inputs import expand_inputs
-from segwright.engine.hardware import describe_device, keep_freed_memory, share_cores
+from segwright.engine.devices import describe_device
+from segwright.engine.hardware import keep_freed_memory, share_cores
 from segwright.errors import InputError, format_list
 from segwright.inference.blocks.job import BlockJob
 from segwright.inference.memory import plan_memory

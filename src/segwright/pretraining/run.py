@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from segwright.choices import flatten_settings
-from segwright.engine.hardware import describe_device, fastest_precision
+from segwright.engine.devices import describe_device
+from segwright.engine.hardware import fastest_precision
 from segwright.engine.probe import measure_convolution_flops
 from segwright.errors import Faults, InputError, format_list
 from segwright.interop.hub import read_vit_settings

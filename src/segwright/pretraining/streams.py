@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from threading import Lock
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ _SWAPPED_FRACTION = 0.1
 _MIN_CROP_AREA = 0.2
 _MAX_ASPECT = 4 / 3
 _CROPS_ACROSS_A_VOLUME = 3
+_LOCKS = [Lock() for _ in range(64)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +97,7 @@ class MaskedStream:
         return _crop_image(image, self.source.kind, size, rng)
 
     def _mask_images(self, images: Tensor, noise: Array) -> tuple[dict[str, Tensor], Target]:
-        images = images.to(self.device)
+        images = to_device(images.numpy(), self.device)
         kept = to_device(keep_tokens(noise, self.plan.masking.patches), self.device)
         patches = patchify(images, self.plan.transformer.token(self.source.kind))
         hidden = torch.ones(patches.shape[:2], device=self.device).scatter_(1, kept, 0)[..., None]
@@ -171,9 +173,10 @@ def _load_image(path: Path, size: Shape, cache: Path) -> Array:
     """Return an image, standardised and downsampled to what crops of `size` need. It is cached on first use."""
     key = (str(path.resolve()), size, path.stat().st_mtime_ns if path.exists() else 0)
     file = cache / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.npy"
-    if not file.exists():
-        with atomic_write(file) as temporary:
-            np.save(temporary, _shrink_and_standardise(path, size).clamp(-1e4, 1e4).half().numpy())
+    with _LOCKS[hash(file) % len(_LOCKS)]:  # two threads may want one image
+        if not file.exists():
+            with atomic_write(file) as temporary:
+                np.save(temporary, _shrink_and_standardise(path, size).clamp(-1e4, 1e4).half().numpy())
     return np.load(file, mmap_mode="r")
 
 

@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from segwright.data.splits.patients import list_patient_groups
 from segwright.engine.hardware import can_compile
 from segwright.errors import InputError, TrainingError, format_list
@@ -33,6 +35,7 @@ from segwright.runs.run_report import record_ending, report_finished, report_unf
 from segwright.runs.scoring_time import plan_scoring
 from segwright.runs.starting import open_warm_start
 from segwright.runs.trainer import Components, Experiment
+from segwright.runs.trials import Trials
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import read_record
 from segwright.storage.formats import write_json
@@ -100,9 +103,11 @@ class ImageExperiment(Experiment):
                 validations=plan.validation.times,
                 is_timed=bool(job.budget.seconds),
                 grown=plan.grown,
+                is_fixed=training.has_fixed_step,
             )
             setup = apply_methods(setup, plan.methods, has_classes=training.classes is not None)
-        self._prepare_network(setup, is_resumed=is_resumed)
+        if job.init and not is_resumed:
+            self._load_starting_weights(setup.network)
 
         # Each step minimises criterion(network(batch), batch) on one batch of the stream.
         phases = training.make_phases(setup, stream)
@@ -123,6 +128,7 @@ class ImageExperiment(Experiment):
             record=run.record.model_dump(mode="json", include={"release", "task", "plan", "data"}),
             deadline=self._scoring.deadline - self._scoring.seconds - _SECONDS_TO_SAVE,
             has_ignore_label=data.labels.ignore is not None,
+            compiles=self._should_compile(),
         )
 
     def begin(self) -> None:
@@ -134,8 +140,9 @@ class ImageExperiment(Experiment):
             self._require_unedited_plan(folder.read_record())
         with record_log(into=self._log_recorder):
             prepared = prepare(self._source)
-        require_memory(job, prepared.planned)
         self._source = source = prepared.source
+        self.job = job = source.job  # its device may have changed
+        require_memory(job, prepared.planned)
         self._labels_misplaced = prepared.labels_misplaced
         plan = prepared.planned.plan
         fingerprint = prepared.fingerprint
@@ -182,6 +189,10 @@ class ImageExperiment(Experiment):
             listed = format_list(f"{key}={json.dumps(value)}" for key, value in differences.items())
             raise InputError(f"{root}: holds a run with other settings: {listed}. Give the same. {START_AFRESH}")
         self._require_same_data(record, migrate=not is_finished)
+        if not is_finished:
+            self._source.reader.set_reading(record.data.reading)
+            trials = Trials(self._source.reader, self._source.split.train[0], record.data, record.class_shares)
+            self.job = job.on(trials.confirm(record.plan, job.device))
 
     def score(self) -> Scores:
         for warning in self._loader.warnings:
@@ -265,16 +276,16 @@ class ImageExperiment(Experiment):
             shutil.rmtree(self.folder.cache)
         write_json(self.folder.record, record.model_dump(mode="json"))
 
-    def _prepare_network(self, setup: Setup, *, is_resumed: bool) -> None:
-        """Load the `--init` weights into a new run's network, and compile the network if the plan says so."""
-        if self.job.init and not is_resumed:
-            tensors = open_warm_start(self.job).load(setup.network, self.plan, self.run.record.data)
-            if self.job.ranks.is_main:
-                write_json(self.folder.root / "init.json", {"format": 1, **tensors})
-        if self.plan.compile and can_compile(self.job.device):
-            setup.network.compile(dynamic=False)
-        elif self.plan.compile:
+    def _load_starting_weights(self, network: nn.Module) -> None:
+        tensors = open_warm_start(self.job).load(network, self.plan, self.run.record.data)
+        if self.job.ranks.is_main:
+            write_json(self.folder.root / "init.json", {"format": 1, **tensors})
+
+    def _should_compile(self) -> bool:
+        if self.plan.compile and not can_compile(self.job.device):
             log.warning("The plan asks to compile the network, but PyTorch finds no compiler here. It runs uncompiled.")
+            return False
+        return self.plan.compile
 
 
 def _find_differences(settings: dict[str, Any], record: RunRecord) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import torch
 
 from segwright.data.splits.folds import Fold
 from segwright.engine.budget import Budget
-from segwright.engine.hardware import find_devices
+from segwright.engine.devices import find_devices
 from segwright.engine.launch import is_started_as_rank, join_process_group, select_device
 from segwright.engine.ranks import Ranks
 from segwright.errors import InputError
@@ -95,6 +95,10 @@ class Job:
     def deadline(self) -> float:
         """When the budget ends, by `time.monotonic`. It is infinite under a budget of steps."""
         return self.began + (self.budget.seconds or math.inf)
+
+    def on(self, device: torch.device) -> "Job":
+        """Return the job on another device, or itself if that is its own."""
+        return self if device == self.device else replace(self, devices=(device,), device=device)
 
     def elapsed(self) -> float:
         """Return the seconds spent since the budget started."""

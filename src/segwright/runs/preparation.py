@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -16,7 +17,8 @@ from segwright.data.labels.files import OverlapFound
 from segwright.data.splits.folds import Split
 from segwright.data.splits.patients import list_patient_groups
 from segwright.engine.budget import MIN_STEPS
-from segwright.engine.hardware import can_compile, describe_device, fastest_precision, has_kernels
+from segwright.engine.devices import describe_device
+from segwright.engine.hardware import can_compile, fastest_precision, has_kernels
 from segwright.errors import Faults, InputError, format_shape
 from segwright.logs import log
 from segwright.methods.base import Method, require_compatible
@@ -37,6 +39,7 @@ from segwright.runs.loader import MIN_LOADING_FRACTION, shuffle_cases
 from segwright.runs.opening import Source, open_source
 from segwright.runs.scoring_time import SCORING_TIME_FRACTION
 from segwright.runs.starting import ModelStart, WarmStart, open_warm_start
+from segwright.runs.trials import Trials
 from segwright.storage.origins import Origin, write_with_origin
 
 _READING_TIME_FRACTION = 0.15
@@ -68,7 +71,7 @@ def plan_to_file(job: Job, path: Path) -> None:
     """Plan the job, and write the plan with its reasons."""
     require_safe_file(path)
     prepared = prepare(open_source(job))
-    log_plan(job, prepared.source.split, prepared.planned.plan, prepared.fingerprint.data)
+    log_plan(prepared.source.job, prepared.source.split, prepared.planned.plan, prepared.fingerprint.data)
     with write_with_origin(path, Origin()) as aside:
         write_plan(aside, prepared.planned.plan, prepared.planned.reasons)
 
@@ -85,13 +88,27 @@ def _prepare(source: Source) -> Prepared:
     labels_misplaced = warn_of_mistakes(source.dataset, fingerprint)
 
     chunks = {"chunks.enabled": True, "chunks.most": source.chunks.most} if source.chunks.enabled else {}
-    resources = _estimate_resources(job, surveyed)
-    planned = (start.plan if start else make_plan)(fingerprint, resources, chunks | settings)
+    planner = partial(start.plan if start else make_plan, fingerprint, settings=chunks | settings)
+    planned = _plan_for_device(source, surveyed, fingerprint, planner)
+    job = source.job
     planned.reasons.update(dict.fromkeys(chunks.keys() - settings.keys(), ""))
     planned.reasons.update({key: FROM_FILE for key in job.config.file_keys if planned.reasons.get(key) == SET_BY_USER})
     _check_methods(job, planned)
     _check_budget(job, planned)
     return Prepared(source, fingerprint, planned, labels_misplaced)
+
+
+def _plan_for_device(
+    source: Source, surveyed: Survey, fingerprint: Fingerprint, planner: Callable[[Resources], PlanResult]
+) -> PlanResult:
+    """Return a plan that real steps have borne out. If Apple's GPU cannot run it, the job moves to the CPU."""
+    by_size = sorted(fingerprint.cases, key=lambda facts: math.prod(facts.shape))
+    trials = Trials(source.reader, by_size[len(by_size) // 2].case, fingerprint.data, fingerprint.shares.tolist())
+    resources = _estimate_resources(source.job, surveyed)
+    if source.job.device.type == "mps":
+        source.job = source.job.on(trials.confirm(planner(resources).plan, source.job.device))
+        resources = _estimate_resources(source.job, surveyed)
+    return trials.fit(planner, resources, source.job.device, surveyed.seconds_per_case)
 
 
 def _choose_reading(source: Source, start: WarmStart | None, *, has_spacing: bool) -> ReadingRules:
@@ -153,6 +170,7 @@ def _estimate_resources(job: Job, surveyed: Survey) -> Resources:
         steps=job.budget.steps,
         prefers_kernels=has_kernels(job.device) and fastest_precision(job.device, suits_kernels=True) == "fp32",
         compiles=compiles,
+        is_gpu=job.device.type != "cpu",
         ranks=job.ranks.world,
         has_pretrained_weights=cache(partial(fetch_default_weights, job.deadline)),
     )

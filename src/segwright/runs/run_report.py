@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from segwright.engine.hardware import describe_device
+from segwright.engine.devices import describe_device
 from segwright.errors import TrainingError, format_list
 from segwright.evaluation.evaluator import Evaluation, find_evaluator
 from segwright.evaluation.output import add_scores

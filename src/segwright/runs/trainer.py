@@ -5,9 +5,8 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from segwright.engine.budget import Budget, Pace, pace_by_clock, pace_by_steps
+from segwright.engine.devices import is_out_of_memory
 from segwright.engine.hardware import keep_freed_memory, move_network
 from segwright.engine.interrupts import Interrupts
 from segwright.engine.launch import use_all_cores
@@ -47,6 +46,7 @@ class Components:
     """When training must end, by `time.monotonic`, to leave time for scoring. Infinite under a budget of steps."""
     phases: Sequence[Phase] = ()  # default: one optimizer step on the sum of all loss terms
     has_ignore_label: bool = False
+    compiles: bool = False
 
 
 class Experiment:
@@ -195,7 +195,15 @@ class Trainer:
         plugins.append(self._interrupts)
         network = move_network(setup.network, job.device)
         loop = Loop(
-            network, phases, plugins, seed=job.seed, precision=plan.precision, ranks=job.ranks, reshape=apply_structure
+            network,
+            phases,
+            plugins,
+            seed=job.seed,
+            precision=plan.precision,
+            ranks=job.ranks,
+            reshape=apply_structure,
+            max_pieces=plan.batch,
+            compiles=components.compiles,
         )
         if latest:
             loop.restore(latest)
@@ -246,14 +254,14 @@ class Trainer:
 
 @contextmanager
 def training_context(job: Job, folder: RunFolder) -> Iterator[None]:
-    """Tune the backend, lock the run folder, and add a remedy to out-of-memory and disk-full errors."""
+    """Keep freed memory, lock the run folder, and add a remedy to out-of-memory and disk-full errors."""
     keep_freed_memory()
-    if job.device.type == "cuda":  # every batch has one shape, so timing the kernels once pays
-        torch.backends.cudnn.benchmark = True
     with folder.lock() if job.ranks.is_main else nullcontext():
         try:
             yield
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             smaller = f"patch or batch than in {folder.plan}" if folder.plan.exists() else "batch, and accumulate"
             raise TrainingError(f"{job.device} ran out of memory. Free it, or set a smaller {smaller}.") from error
         except OSError as error:

@@ -64,35 +64,48 @@ def sample_pose(config: Augmentation, spacing: Sequence[float], rng: np.random.G
         quarters = rng.uniform(0, 4) if warped else rng.integers(4)
         pose = _rotation(dims, config.turn_axes, quarters * math.pi / 2) @ pose
     for axis in config.mirror_axes:
-        pose[axis] *= rng.choice((-1, 1))
+        pose[axis] *= 2 * rng.integers(2) - 1
     sizes = np.array(spacing)
     return (pose * sizes / sizes[:, None]).round(12)
 
 
-def vary_intensity(config: Augmentation, image: Tensor, rng: np.random.Generator) -> Tensor:
-    """Return a normalised sample, shaped (channels, *patch), with random gamma, contrast, brightness and noise."""
+def vary_intensity(config: Augmentation, images: Tensor, rngs: Sequence[np.random.Generator]) -> Tensor:
+    """Give normalised samples, shaped (samples, channels, *patch), random gamma, contrast, brightness and noise.
+
+    Each sample has its own generator. The samples may be changed in place.
+    """
     if config.recipe == "nnunet":
-        return _vary_intensity_as_nnunet(image, config.warp_axes, rng)
+        pairs = zip(images, rngs, strict=True)
+        return torch.stack([_vary_intensity_as_nnunet(image, config.warp_axes, rng) for image, rng in pairs])
 
-    def per_channel(std: float) -> Tensor:
-        values = rng.normal(0, std, (len(image), *[1] * (image.ndim - 1)))
-        return to_device(values.astype(np.float32), image.device)
+    def sample_per_channel(std: float, generators: Sequence[np.random.Generator]) -> Tensor:
+        values = np.array([rng.normal(0, std, (images.shape[1], *[1] * (images.ndim - 2))) for rng in generators])
+        return to_device(values.astype(np.float32), images.device)
 
-    if config.gamma and rng.random() < 0.3:
-        spatial_axes = tuple(range(1, image.ndim))
-        low = image.amin(spatial_axes, keepdim=True)
-        span = (image.amax(spatial_axes, keepdim=True) - low).clamp_min(1e-6)
-        image = ((image - low) / span) ** per_channel(config.gamma).exp() * span + low
+    chosen = [index for index, rng in enumerate(rngs) if config.gamma and rng.random() < 0.3]
+    if chosen:
+        rows = to_device(np.array(chosen), images.device)
+        values = images[rows]
+        spatial_axes = tuple(range(2, images.ndim))
+        low = values.amin(spatial_axes, keepdim=True)
+        span = (values.amax(spatial_axes, keepdim=True) - low).clamp_min(1e-6)
+        gammas = sample_per_channel(config.gamma, [rngs[index] for index in chosen]).exp()
+        images.index_copy_(0, rows, ((values - low) / span) ** gammas * span + low)
     if config.contrast or config.brightness:
-        image = torch.addcmul(per_channel(config.brightness), image, per_channel(config.contrast).exp())
-    if config.noise and rng.random() < 0.2:
-        image = image + noise_like(image, rng) * (config.noise * rng.uniform(0, 2))
-    return image
+        brightness = sample_per_channel(config.brightness, rngs)
+        images = torch.addcmul(brightness, images, sample_per_channel(config.contrast, rngs).exp())
+    for index, rng in enumerate(rngs):
+        if config.noise and rng.random() < 0.2:
+            images[index].add_(noise_like(images[index], rng) * (config.noise * rng.uniform(0, 2)))
+    return images
 
 
 def _rotation(dims: int, plane: Sequence[int], angle: float) -> Array:
     matrix = np.eye(dims)
-    matrix[np.ix_(plane, plane)] = [[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]]
+    first, second = plane
+    matrix[first, first] = matrix[second, second] = math.cos(angle)
+    matrix[first, second] = -math.sin(angle)
+    matrix[second, first] = math.sin(angle)
     return matrix
 
 

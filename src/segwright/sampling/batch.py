@@ -45,10 +45,24 @@ class Batch:
     extras: Mapping[str, Any] = field(default_factory=dict)
     """Data added by training methods, keyed by the method's name."""
 
+    def tensors(self) -> list[Tensor]:
+        """Return the tensors of the inputs and the targets."""
+        parts = [part for target in self.targets.values() for part in vars(target).values() if part is not None]
+        return [*self.inputs.values(), *parts]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """Return the batch with a function applied to each of its `tensors`."""
+        targets = {
+            name: Target(**{key: change(part) for key, part in vars(target).items() if part is not None})
+            for name, target in self.targets.items()
+        }
+        return replace(self, inputs={name: change(values) for name, values in self.inputs.items()}, targets=targets)
+
     def rows(self, indices: list[int]) -> "Batch":
         """Return the batch of the samples at the given indices."""
-        targets = {name: target.map(lambda values: values[indices]) for name, target in self.targets.items()}
-        inputs = {name: values[indices] for name, values in self.inputs.items()}
+        chosen = to_device(np.array(indices), self.tensors()[0].device)  # indexing by a list would wait for a GPU
+        targets = {name: target.map(lambda values: values[chosen]) for name, target in self.targets.items()}
+        inputs = {name: values[chosen] for name, values in self.inputs.items()}
         return Batch(inputs, targets, self.source, tuple(self.cases[i] for i in indices if self.cases))
 
     def resize_targets(self, output: Tensor) -> "Batch":
@@ -71,10 +85,10 @@ class Stream(Protocol):
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     """Return the array as a tensor on the device. A copy to a GPU is only queued, which needs pinned memory."""
     tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=device.type != "mps")
 
 
 def noise_like(image: Tensor, rng: np.random.Generator) -> Tensor:
     """Return standard normal noise with the image's shape and device. Only its seed is sampled on the CPU."""
-    torch_rng = torch.Generator(image.device if image.is_cuda else "cpu").manual_seed(int(rng.integers(2**63)))
+    torch_rng = torch.Generator(image.device).manual_seed(int(rng.integers(2**63)))
     return torch.randn(image.shape, generator=torch_rng, device=image.device)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from segwright.randomness import generator
 from segwright.sampling.augmentation import Augmentation, sample_pose, vary_intensity
 from segwright.sampling.batch import Batch, Target, to_device
+from segwright.sampling.crops import Crops
 from segwright.sampling.sections import Sections, Stacking, add_section_artefacts, sample_stacking
 from segwright.sampling.targets import Placement, Warp
 from segwright.volumes.box import Array, Box, Shape
@@ -54,6 +56,8 @@ class PatchStream:
     seed: int
     purpose: str
     device: torch.device
+    crops: Crops = field(default_factory=lambda: Crops(torch.device("cpu")))
+    """Reads the cases. Patches are augmented on its device."""
     outside: int = 255
     """The value with which labels are padded beyond an image. By default, the ignore index of uint8 labels."""
     sections: Sections = field(default_factory=Sections)
@@ -65,18 +69,15 @@ class PatchStream:
         """Return this rank's part of the step's batch, whose input `image` is shaped (samples, channels, *patch)."""
         specs = [self._sample_spec(step, slot) for slot in range(rank, self.samples, world)]
         boxes = self._find_crops(specs)
-        images = self._read_crops([spec.example.image for spec in specs], boxes, 0).float()
-        labels = self._read_crops([spec.example.label for spec in specs], boxes, self.outside)
+        images = self.crops.read([spec.example.image for spec in specs], boxes, 0).float()
+        labels = self.crops.read([spec.example.label for spec in specs], boxes, self.outside)
         warp = Warp(self._make_grid(specs, boxes), [spec.placement for spec in specs])
-        patches = []
-        for image, spec in zip(warp(images), specs, strict=True):
-            image = vary_intensity(self.augmentation, image, spec.rng)
-            patches.append(add_section_artefacts(self.sections, image, spec.rng) if spec.stacking else image)
-        return Batch(
-            inputs={"image": torch.stack(patches)},
-            targets=self.targets(labels, warp),
-            cases=tuple(spec.example.name for spec in specs),
-        )
+        patches = vary_intensity(self.augmentation, warp(images), [spec.rng for spec in specs])
+        if self.sections.suits(self.patch):
+            pairs = zip(patches, specs, strict=True)
+            patches = torch.stack([add_section_artefacts(self.sections, patch, spec.rng) for patch, spec in pairs])
+        batch = Batch({"image": patches}, self.targets(labels, warp), cases=tuple(spec.example.name for spec in specs))
+        return batch if self.crops.device == self.device else batch.map(lambda tensor: tensor.to(self.device))
 
     def _sample_spec(self, step: int, slot: int) -> _PatchSpec:
         index = step * self.samples + slot
@@ -84,7 +85,7 @@ class PatchStream:
         # Cases are sampled without replacement, so a short run still sees them all.
         count = len(self.examples)
         epoch, position = divmod(step // self.steps_per_example if self.steps_per_example else index, count)
-        example = self.examples[generator(self.seed, f"{self.purpose} order", epoch).permutation(count)[position]]
+        example = self.examples[_shuffle(self.seed, self.purpose, epoch, count)[position]]
         needs_foreground = int((index + 1) * self.foreground_share) > int(index * self.foreground_share)
         if needs_foreground and not example.foreground and not self.steps_per_example:
             positives = [other for other in self.examples if other.foreground]
@@ -116,13 +117,6 @@ class PatchStream:
         starts = np.clip(np.floor(centres - reach), 0, np.maximum(shapes - size, 0)).astype(int)
         return [Box.of(tuple(size.tolist()), tuple(start)) for start in starts.tolist()]
 
-    def _read_crops(self, volumes: Sequence[Volume], boxes: Sequence[Box], fill: int) -> Tensor:
-        crops: Array = np.full((len(volumes), volumes[0].channels, *boxes[0].shape), fill, volumes[0].voxels.dtype)
-        for crop, volume, box in zip(crops, volumes, boxes, strict=True):
-            inside = box.clipped(volume.shape)
-            crop[:, *inside.within(box).slices] = volume.read(inside)
-        return to_device(crops, self.device)
-
     def _make_grid(self, specs: Sequence[_PatchSpec], boxes: Sequence[Box]) -> Tensor:
         """Return each patch voxel's position in its crop, from -1 to 1 and last axis first, for `grid_sample`."""
         dims = len(self.patch)
@@ -131,16 +125,21 @@ class PatchStream:
         centres = np.stack([spec.placement.centre - box.start for spec, box in zip(specs, boxes, strict=True)])
 
         def to_tensor(array: Array) -> Tensor:
-            return to_device(array[..., ::-1].astype(np.float32), self.device)
+            return to_device(array[..., ::-1].astype(np.float32), self.crops.device)
 
         grid = to_tensor((2 * centres + 1) / size - 1).view(len(specs), *[1] * dims, dims)
         stackings = [spec.stacking for spec in specs if spec.stacking]
         if stackings:
             vectors = np.array([[s.offsets, *s.directions()] for s in stackings]) @ poses.swapaxes(1, 2)[:, None]
             centre, down, across = to_tensor(vectors)[..., None, None, :].unbind(1)
-            y, x = (torch.arange(n, device=self.device)[:, None] - (n - 1) / 2 for n in self.patch[1:])
+            y, x = (torch.arange(n, device=self.crops.device)[:, None] - (n - 1) / 2 for n in self.patch[1:])
             return grid + centre + down * y[:, None] + across * x
         for axis, length in enumerate(self.patch):
             steps = (np.arange(length) - (length - 1) / 2)[:, None] * poses[:, None, :, axis]
             grid = grid + to_tensor(steps).view(len(specs), *(length if a == axis else 1 for a in range(dims)), dims)
         return grid
+
+
+@lru_cache(8)
+def _shuffle(seed: int, purpose: str, epoch: int, count: int) -> Array:
+    return generator(seed, f"{purpose} order", epoch).permutation(count)

@@ -3,11 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from segwright.data.labels.scheme import LabelScheme
+from segwright.engine.devices import CPU, count_free_bytes
 from segwright.engine.loop import Plugin
 from segwright.engine.protocols import Phase
 from segwright.engine.terms import Term
@@ -17,10 +20,14 @@ from segwright.methods.user_parts import UserParts
 from segwright.planning.plan import DataProfile, Plan
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.batch import Batch, Stream, Target
+from segwright.sampling.crops import Crops
 from segwright.sampling.patches import Example, PatchStream
 from segwright.sampling.sections import Sections
 from segwright.sampling.targets import Warp
 from segwright.training.setup import make_phase
+
+_RESIDENT_FRACTION = 0.1  # of a GPU's free memory, for the cases. The planner leaves a fifth
+_MAX_RESIDENT_BYTES = 2**32  # more would take a short run too long to copy
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,15 @@ class Training(ABC):
     seed: int
     device: torch.device
     user_parts: UserParts = field(default_factory=UserParts)
+
+    has_fixed_loss: ClassVar[bool] = False
+    """Whether `compute_loss` runs the same operations on every batch, and reads no value, so a GPU may replay it."""
+
+    @property
+    def has_fixed_step(self) -> bool:
+        """Whether a step without methods may be replayed. The user's own code may do anything, at any step."""
+        is_foreign = self.user_parts.loss is not None or bool(self.user_parts.plugins)
+        return self.has_fixed_loss and not is_foreign and self.plan.architecture(self.data).has_fixed_pass
 
     @abstractmethod
     def make_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
@@ -84,6 +100,7 @@ class Training(ABC):
             seed=self.seed,
             purpose=purpose,
             device=self.device,
+            crops=self._crops,
         )
 
     def build_network(self, shares: Sequence[float]) -> nn.Module:
@@ -98,6 +115,12 @@ class Training(ABC):
     def make_plugins(self, setup: Setup, validation: PatchStream) -> list[Plugin]:
         """Return task-specific plug-ins. They run after validation, and may add to its report."""
         return []
+
+    @cached_property
+    def _crops(self) -> Crops:
+        if self.device.type in ("cpu", "mps"):  # Apple's GPU lacks some of the warps
+            return Crops(CPU)
+        return Crops(self.device, min(int(_RESIDENT_FRACTION * count_free_bytes(self.device)), _MAX_RESIDENT_BYTES))
 
     def _make_checked_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
         targets = self.make_targets(labels, warp)

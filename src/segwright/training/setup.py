@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from pydantic import Field
@@ -50,7 +51,7 @@ def apply_methods(setup: Setup, methods: Mapping[str, Method], *, has_classes: b
     for method in methods.values():
         if isinstance(method, MonitorConfig) and method.monitor == DEFAULT_MONITOR and not has_classes:
             method = method.model_copy(update={"monitor": "loss", "mode": "min"})
-        setup = method.applied(setup)
+        setup = replace(method.applied(setup), is_fixed=setup.is_fixed and method.keeps_step_fixed)
     return setup
 
 
@@ -62,6 +63,7 @@ def make_phase(setup: Setup, stream: Stream, plan: Plan | Hyperparameters) -> Ph
         optimizer=Optimizer(plan.optimizer),
         schedule=plan.schedule,
         accumulate=plan.accumulate,
+        is_fixed=setup.is_fixed,
     )
 
 

@@ -106,7 +106,7 @@ class Steps:
     def run(self, stage: Stage, index: Shape = ()) -> None:
         """Run one step, and record it as done."""
         arguments = [argument for argument in (index or None, stage.level) if argument is not None]
-        results = getattr(self, f"_{stage.name}")(*arguments) or {}
+        results = self.model.within_memory(lambda: getattr(self, f"_{stage.name}")(*arguments)) or {}
         self.store.finish(stage.key, index, results | self._stored_sizes(stage, index))
 
     def run_all(self, run_stage: Callable[[Stage], None]) -> None:

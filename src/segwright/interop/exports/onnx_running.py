@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from segwright.engine.devices import avoid_apple_gpu
 from segwright.errors import InputError, format_shape, require_extra
 from segwright.inference.building import assemble_model
 from segwright.inference.ensemble import Ensemble
@@ -55,6 +56,7 @@ def load_onnx(path: Path, device: torch.device) -> Model:
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # fatal errors only
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # PyTorch runs between the windows
+    device = avoid_apple_gpu(device, "ONNX files")
     providers: list[Any] = ["CPUExecutionProvider"]
     if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index}))

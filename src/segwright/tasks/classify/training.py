@@ -24,6 +24,8 @@ from segwright.training.base import Training
 class ClassifyTraining(Training):
     """Learns one class for each image. The target `classes` has one voxel, so pseudo-Dice is the mean F1."""
 
+    has_fixed_loss = True
+
     def make_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
         one_hot = np.eye(self.classes.outputs, dtype=np.float32)[self.classes.structure_outputs()]
         indices = [int(placement.annotations[0, 0]) for placement in warp.placements]

@@ -30,6 +30,8 @@ _RADIUS_IN_SIGMAS = 3
 class CountTraining(Training):
     """Learns three outputs: the logits of background and foreground, and a density."""
 
+    has_fixed_loss = True
+
     def make_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
         sigmas = self.plan.count.sigmas(self.plan.target_spacing)
         gain = self.plan.count.gain(self.plan.target_spacing)

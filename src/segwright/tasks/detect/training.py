@@ -31,6 +31,8 @@ _MIN_HEAT = 0.1  # a voxel learns its box's size and offset only above this heat
 class DetectTraining(Training):
     """Learns CenterNet's maps. The target `classes` contains the heat maps of the centres."""
 
+    has_fixed_loss = True
+
     def make_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
         samples = [draw_box_maps(placement, warp.patch, self._class_count) for placement in warp.placements]
         heat, geometry, weight = (to_device(np.stack(maps), labels.device) for maps in zip(*samples, strict=True))

@@ -13,15 +13,27 @@ _STEP = 2.5  # in the network's pixels
 _DOUBLINGS = 7  # a path has 128 steps
 
 
+def number_objects(ids: Tensor) -> Tensor:
+    """Return for each voxel a number, below the count of voxels, that its object has in no other sample."""
+    samples = torch.arange(len(ids), device=ids.device).view(-1, *[1] * (ids.ndim - 1))
+    numbers = ids.clamp_min(0).long() * len(ids) + samples
+    if ids.is_cpu and numbers.max() < numbers.numel():
+        return numbers
+    return torch.searchsorted(numbers.flatten().sort().values, numbers)  # asking a GPU for the maximum would wait
+
+
+def sum_by_object(numbers: Tensor, values: Tensor) -> Tensor:
+    """Return at each voxel the sum of the values over its object, as `number_objects` numbers them."""
+    return values.new_zeros(numbers.numel()).index_add_(0, numbers.flatten(), values.flatten())[numbers]
+
+
 def point_to_centroids(numbers: Tensor) -> Tensor:
-    """Return the flows (samples, 2, y, x) of objects (samples, 1, y, x). No two samples may share a number."""
-    sizes = torch.bincount(numbers.flatten()).clamp_min(1)
+    """Return the flows (samples, 2, y, x) of objects (samples, 1, y, x), as `number_objects` numbers them."""
+    sizes = sum_by_object(numbers, torch.ones_like(numbers, dtype=torch.float32))
     ranges = [torch.arange(length, device=numbers.device).float() for length in numbers.shape[2:]]
     offsets = []
     for position in torch.meshgrid(ranges, indexing="ij"):
-        sums = torch.zeros(len(sizes), device=numbers.device)
-        sums.index_add_(0, numbers.flatten(), position.expand_as(numbers).flatten())
-        offsets.append((sums / sizes)[numbers] - position)
+        offsets.append(sum_by_object(numbers, position.expand_as(numbers)) / sizes - position)
     vectors = torch.cat(offsets, 1)
     return vectors * (vectors.square().sum(1, keepdim=True) + _SOFTENING**2).rsqrt()
 

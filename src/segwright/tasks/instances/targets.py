@@ -8,7 +8,7 @@ from torch import Tensor
 
 from segwright.sampling.batch import Target, to_device
 from segwright.sampling.targets import Warp
-from segwright.tasks.instances.flows import point_to_centroids
+from segwright.tasks.instances.flows import number_objects, point_to_centroids, sum_by_object
 from segwright.tasks.instances.settings import Map, Maps, Weighting
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.ids import count_voxels, label_components
@@ -58,7 +58,7 @@ def make_target(config: Map, ids: Tensor, spacing: Sequence[float]) -> Target:
     elif config.kind == "binary":
         values = ids > 0
     elif config.kind == "flow":
-        values = point_to_centroids(_number_objects(ids)) * (ids > 0)
+        values = point_to_centroids(number_objects(ids)) * (ids > 0)
         valid = ids > 0
     else:
         steps = np.divide(spacing, min(spacing))[axes.start :].tolist()
@@ -88,16 +88,10 @@ def weight_map(weighting: Weighting, target: Target, ids: Tensor) -> Tensor:
 
 def size_weights(ids: Tensor) -> Tensor:
     """Return weights that rise within an object as it falls below half the usual size of the batch's objects."""
-    numbers = _number_objects(ids)
-    sizes = torch.bincount(numbers.flatten())[numbers]
+    numbers = number_objects(ids)
+    sizes = sum_by_object(numbers, torch.ones_like(ids, dtype=torch.float32))
     usual = (sizes * (ids > 0)).sum() / (ids > 0).sum().clamp_min(1)
     return torch.where(ids > 0, (usual / 2 / sizes).clamp(1, _MAX_SIZE_WEIGHT), 1)
-
-
-def _number_objects(ids: Tensor) -> Tensor:
-    """Return for each voxel a number that its object has in no other sample."""
-    samples = torch.arange(len(ids), device=ids.device).view(-1, *[1] * (ids.ndim - 1))
-    return ids.clamp_min(0).long() * len(ids) + samples
 
 
 def _shift(values: Tensor, offset: Shape) -> Tensor:

@@ -24,6 +24,7 @@ class InstancesTraining(Training):
     """Learns the plan's maps. The target `classes` is the foreground or, if that is not learnt, the boundaries."""
 
     outside = IGNORED_ID
+    has_fixed_loss = True
 
     def make_targets(self, labels: Tensor, warp: Warp) -> dict[str, Target]:
         targets = make_map_targets(labels, warp, self.plan.maps, self.plan.target_spacing)

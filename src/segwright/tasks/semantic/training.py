@@ -24,6 +24,8 @@ _MIN_PRIOR = 0.01
 class SemanticTraining(Training):
     """Learns the fraction of each voxel that belongs to each class."""
 
+    has_fixed_loss = True
+
     def build_network(self, shares: Sequence[float]) -> nn.Module:
         if self._loss_lacks_weight and (self.plan.partial_labels or self.classes.ignore is not None):
             raise InputError("Parts of these labels do not count, so your loss needs an argument called weight.")

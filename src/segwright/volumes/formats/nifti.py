@@ -149,7 +149,7 @@ def _read_from_file(proxy: Any, scaling: tuple[float, float], spans: tuple[slice
         return ArrayProxy(str(file), layout, mmap=False)[spans]
     is_whole = all(len(range(length)[span]) == length for length, span in zip(proxy.shape, spans, strict=False))
     if is_whole and scaling == (1, 0):
-        with suppress(RuntimeError, ValueError):  # the stream below reads several members, and explains any damage
+        with suppress(ImportError, RuntimeError, ValueError):  # the stream below reads more, and explains any damage
             return _inflate_at_once(file, proxy)
     with gzip.open(file) as stream:
         array = ArrayProxy(stream, layout, mmap=False)[spans]
