@@ -8,16 +8,20 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # Packages are compiled as they are first imported, which is far less than all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-integration test-slow test-lowest lint docs check-samples check-install benchmark-gpu
+.PHONY: demo test test-integration test-stand-in test-slow test-lowest lint docs check-samples check-install gpu-kit benchmark-gpu
 
 demo: .venv/has-demo
 	$(BIN)/segwright demo
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow and not integration"
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow and not integration and not stand_in"
 
 test-integration: .venv/has-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "integration and not slow"
+
+# In processes of their own, since PyTorch cannot forget the stand-in for a GPU.
+test-stand-in: .venv/has-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m stand_in tests/devices
 
 test-slow: .venv/has-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
@@ -53,10 +57,13 @@ benchmark-blocks benchmark-checks benchmark-designing benchmark-ideas benchmark-
 benchmark-accuracy: .venv/has-dev
 	$(BIN)/python benchmarks/accuracy.py build/accuracy $(SETS)
 
-benchmark-gpu: .venv/has-dev .peers/has-peers
-	$(BIN)/python -m pytest -m gpu
-	$(BIN)/python benchmarks/preset.py --device cuda --seconds 180; first=$$?; \
-	$(BIN)/python benchmarks/prediction.py --device cuda && exit $$first
+gpu-kit: .venv/has-dev
+	$(BIN)/python benchmarks/gpu_kit.py
+
+# Needs a CUDA build: make benchmark-gpu TORCH=torch. Without a network, see benchmarks/with-kit.
+benchmark-gpu: .venv/has-dev
+	status=0; for command in tests "dice hippocampus" "dice mr-acdc" "network --compile" ct; do \
+		$(BIN)/python benchmarks/gpu.py $$command || status=1; done; exit $$status
 
 .peers/has-peers:
 	$(PYTHON) -m venv .peers

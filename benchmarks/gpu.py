@@ -131,8 +131,9 @@ class Ticker(segwright.Plugin):
         super().__init__()
         self._ticks = ticks
 
-    def after_step(self, loop: object, report: object) -> segwright.Stop | None:
-        return next(self._ticks, segwright.Stop("timed"))
+    def after_step(self, loop: object, report: object) -> None:
+        if next(self._ticks, True):
+            raise InterruptedError  # the model is not worth scoring
 
 
 def measure_network(given: argparse.Namespace, work: Path) -> bool:
@@ -145,7 +146,6 @@ def measure_network(given: argparse.Namespace, work: Path) -> bool:
     settings |= {f"network.{key}": value for key, value in stages.items()} | {"validation.times": 1}
     settings |= {"network.encoder_blocks": [2] * 6, "network.decoder_blocks": [2] * 5, "validation.batches": 1}
     ticker = Ticker(iter(ours))
-    ticker.finish = _give_up
     try:
         options = {"steps": 10**5, "fold": "all", "settings": settings, "plugins": [ticker], "quiet": True}
         segwright.train(work / "data", work / "run", device=given.device, **options)
@@ -159,10 +159,6 @@ def measure_network(given: argparse.Namespace, work: Path) -> bool:
     faster = ours.patches_a_second / plain.patches_a_second
     is_faster = verdict(f"{faster:.2f} times as fast; target {FASTER}", faster >= FASTER)
     return verdict(f"over {BUSY:.0%} busy", fmean(ours.busy[1:] or [0]) > BUSY) and is_faster
-
-
-def _give_up(loop: object) -> None:
-    raise InterruptedError  # the model is not worth scoring
 
 
 def write_model(path: Path, side: int) -> None:

@@ -145,4 +145,4 @@ def test_apples_device_gives_one_line_and_then_the_cpu(toy_run, caplog, monkeypa
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr("torch.backends.mps.is_available", lambda: True)
     assert segwright.load(toy_run, device=device).device.type == "cpu"
-    assert ["mps" in message and "CPU" in message for message in caplog.messages] == [True]
+    assert ["Apple" in message and "CPU" in message for message in caplog.messages] == [True]

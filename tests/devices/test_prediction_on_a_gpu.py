@@ -48,7 +48,7 @@ def test_probabilities_and_confidence(gpu, train_on_cpu, options):
     assert found.confidence == pytest.approx(expected.confidence, abs=2e-3)
 
 
-def test_a_large_image_an_ensemble_dropout_and_blocks(gpu, train_on_cpu, tmp_path):
+def test_a_large_image_an_ensemble_and_dropout(gpu, train_on_cpu, tmp_path):
     run, _ = train_on_cpu("pictures", toy.pictures, **{"network.dropout": 0.1, "wide_windows": True})
     other, _ = train_on_cpu("coarse", toy.pictures, target_spacing=[2, 2])
     image = toy.save(tmp_path / "large.tif", toy.blobs((90, 100), 0)[0])
@@ -57,6 +57,12 @@ def test_a_large_image_an_ensemble_dropout_and_blocks(gpu, train_on_cpu, tmp_pat
         assert (found == expected).mean() > 0.995
     details = segwright.load(run, device=gpu.name).details(image, tta="none", repeats=2, uncertainty=True)
     assert details.variance.array.max() > 0
+
+
+def test_blocks(gpu, train_on_cpu, tmp_path):
+    pytest.importorskip("zarr")
+    run, _ = train_on_cpu("coarse", toy.pictures, target_spacing=[2, 2])
+    image = toy.save(tmp_path / "large.tif", toy.blobs((90, 100), 0)[0])
     masks = []
     for device in ("cpu", gpu.name):
         (path,) = segwright.predict(run, image, tmp_path / device, settings={"block": [64]}, device=device)

@@ -12,6 +12,8 @@ from segwright.kernels.library import find_instruction_set
 from segwright.logs import log
 
 CPU = torch.device("cpu")
+APPLE_ERRORS = (RuntimeError, TypeError)
+"""What PyTorch raises for an operator, or a type, that Apple's GPU lacks."""
 _MAX_RELATIVE_ERROR = 0.02
 _SUITABLE_BUILD = "Install a build of PyTorch that has them: see pytorch.org."
 
@@ -74,12 +76,15 @@ def confirm_device(device: torch.device, compute: Callable[[torch.device], Tenso
     expected = compute(CPU)
     try:
         is_close = (compute(device).cpu() - expected).norm() <= _MAX_RELATIVE_ERROR * expected.norm()
-        cause = None if is_close else "its results differ from the CPU's"
-    except (RuntimeError, TypeError) as error:
-        cause = str(error).partition("\n")[0][:120]
-    if cause:
-        log.warning("Apple's GPU cannot run this network (%s), so the CPU is used.", cause)
-    return CPU if cause else device
+    except APPLE_ERRORS as error:
+        return leave_apple_gpu(error)
+    return device if is_close else leave_apple_gpu("its results differ from the CPU's")
+
+
+def leave_apple_gpu(cause: object) -> torch.device:
+    """Say why Apple's GPU is not used, and return the CPU."""
+    log.warning("Apple's GPU cannot run this network (%s), so the CPU is used.", str(cause).partition("\n")[0][:120])
+    return CPU
 
 
 def avoid_apple_gpu(device: torch.device, work: str) -> torch.device:

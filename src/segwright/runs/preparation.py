@@ -17,7 +17,7 @@ from segwright.data.labels.files import OverlapFound
 from segwright.data.splits.folds import Split
 from segwright.data.splits.patients import list_patient_groups
 from segwright.engine.budget import MIN_STEPS
-from segwright.engine.devices import describe_device
+from segwright.engine.devices import APPLE_ERRORS, describe_device, leave_apple_gpu
 from segwright.engine.hardware import can_compile, fastest_precision, has_kernels
 from segwright.errors import Faults, InputError, format_shape
 from segwright.logs import log
@@ -104,11 +104,21 @@ def _plan_for_device(
     """Return a plan that real steps have borne out. If Apple's GPU cannot run it, the job moves to the CPU."""
     by_size = sorted(fingerprint.cases, key=lambda facts: math.prod(facts.shape))
     trials = Trials(source.reader, by_size[len(by_size) // 2].case, fingerprint.data, fingerprint.shares.tolist())
-    resources = _estimate_resources(source.job, surveyed)
-    if source.job.device.type == "mps":
-        source.job = source.job.on(trials.confirm(planner(resources).plan, source.job.device))
-        resources = _estimate_resources(source.job, surveyed)
-    return trials.fit(planner, resources, source.job.device, surveyed.seconds_per_case)
+
+    def fit(job: Job) -> PlanResult:
+        return trials.fit(planner, _estimate_resources(job, surveyed), job.device, surveyed.seconds_per_case)
+
+    try:
+        planned = fit(source.job)
+        device = trials.confirm(planned.plan, source.job.device)
+    except APPLE_ERRORS as error:
+        if source.job.device.type != "mps":
+            raise
+        device = leave_apple_gpu(error)
+    if device == source.job.device:
+        return planned
+    source.job = source.job.on(device)
+    return fit(source.job)
 
 
 def _choose_reading(source: Source, start: WarmStart | None, *, has_spacing: bool) -> ReadingRules:
