@@ -80,8 +80,8 @@ def test_the_mean_of_two_mirrored_passes():
 
 @pytest.mark.parametrize("room", [0, 1e9])
 def test_windows_and_members_are_weighed_alike_in_memory_and_on_disk(monkeypatch, tmp_path, room):
-    monkeypatch.setitem(sliding_window._SLAB_VALUES, "cpu", 70)
-    monkeypatch.setitem(sliding_window._BATCH_VOXELS, "cpu", 100)
+    monkeypatch.setattr(sliding_window, "_CPU_SLAB_VALUES", 70)
+    monkeypatch.setattr(sliding_window, "_CPU_BATCH_VOXELS", 100)
     monkeypatch.setattr(sliding_window, "_ROUND_VOXELS", 200)
     image, window = torch.randn(2, 31, 11, generator=torch.Generator().manual_seed(0)), (8, 6)
     total, weights, weight = (

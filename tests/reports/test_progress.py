@@ -32,7 +32,7 @@ def test_a_terminal_gets_a_bar(slow_clock, monkeypatch, capsys, caplog):
 
 
 def test_one_scan_reports_its_progress(slow_clock, toy_run, toy_data, tmp_path, caplog, monkeypatch):
-    monkeypatch.setitem(sliding_window._BATCH_VOXELS, "cpu", 1)
+    monkeypatch.setattr(sliding_window, "_CPU_BATCH_VOXELS", 1)
     image = min((toy_data / "images").iterdir())
     with caplog.at_level("INFO", "segwright"):
         segwright.predict(toy_run, image, tmp_path, tta="mirror")

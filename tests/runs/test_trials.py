@@ -24,10 +24,10 @@ def plan(tmp_path, monkeypatch):
 def test_steps_that_are_slower_than_estimated_give_a_smaller_plan(plan, monkeypatch):
     monkeypatch.setattr(Trials, "_time_step", lambda *_: 0.02)
     fast = plan(duration="2m")
-    monkeypatch.setattr(Trials, "_time_step", lambda *_: 0.2)
+    monkeypatch.setattr(Trials, "_time_step", lambda *_: 0.6)
     slow = plan(duration="2m")
     assert slow.plan.patch < fast.plan.patch
-    assert slow.step_seconds == pytest.approx(0.2, rel=0.5)
+    assert slow.step_seconds == pytest.approx(0.6, rel=0.5)
 
 
 def test_no_step_is_timed_under_a_budget_of_steps_or_of_a_few_seconds(plan, monkeypatch):

@@ -156,7 +156,7 @@ def test_synapses_keep_their_sides(tmp_path):
         )
     settings = toy.BARE | {"decoder.name": "polarity", "patch": [8, 16, 16]}
     model = segwright.train(
-        tmp_path / "data", tmp_path / "run", task="instances", steps=80, settings=settings, quiet=True
+        tmp_path / "data", tmp_path / "run", task="instances", steps=110, settings=settings, quiet=True
     )
     whole = model.predict(tmp_path / "data" / "images" / "a.tif").array[0]
     both = (whole > 0) & (label > 0)

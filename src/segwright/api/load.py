@@ -23,7 +23,7 @@ def load(
     Args:
         model: A run folder, a checkpoint, an export or an nnU-Net model folder. Several form an ensemble.
         checkpoint: `final`, `best` or `latest`. By default `final`, or `latest` for an unfinished run.
-        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        device: `auto`, `cpu`, `mps`, `cuda` or `cuda:N`.
         folds: The folds of a cross-validation or an nnU-Net model to average. By default, all.
         postprocessing: Apply the postprocessing that was chosen for the model, if any.
         network: The custom network, if the model was trained with one.

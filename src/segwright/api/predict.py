@@ -73,7 +73,7 @@ def predict(
         step: Predict every `step`-th case from `start`, to divide the cases among jobs.
         config: One or more YAML files of prediction settings.
         settings: Prediction settings, which override `config`.
-        device: `auto`, `cpu`, `cuda`, `cuda:N`, or several, as in `cuda:0,1`.
+        device: `auto`, `cpu`, `mps`, `cuda`, `cuda:N`, or several, as in `cuda:0,1`.
         quiet: Log only warnings.
     """
     with show_log(quiet=quiet):

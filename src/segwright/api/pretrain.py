@@ -35,7 +35,7 @@ def pretrain(
         seed: The random seed.
         methods: Training methods to enable, as for `train`.
         settings: Settings by dotted key, which override `config`.
-        device: `auto`, `cpu`, `cuda`, `cuda:N`, or several, as in `cuda:0,1`.
+        device: `auto`, `cpu`, `mps`, `cuda`, `cuda:N`, or several, as in `cuda:0,1`.
         quiet: Show only warnings, and no progress bar.
     """
     with show_log(quiet=quiet):

@@ -61,7 +61,7 @@ def train(
         loss: A custom loss function.
         metrics: Extra validation metrics, by name.
         plugins: Plug-ins that the training loop calls.
-        device: `auto`, `cpu`, `cuda`, `cuda:N`, or several, as in `cuda:0,1`.
+        device: `auto`, `cpu`, `mps`, `cuda`, `cuda:N`, or several, as in `cuda:0,1`.
         quiet: Show only warnings, and no progress bar.
     """
     with show_log(quiet=quiet):

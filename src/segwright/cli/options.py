@@ -23,7 +23,7 @@ CONFIG = Option(
 )
 ASSIGNMENTS = Option(None, "--set", metavar="KEY=VALUE", help="One setting, over the file's. May be repeated.")
 METHODS = Option(None, "--with", metavar="METHOD", help="Turn a method on, such as mixup or swa. May be repeated.")
-DEVICE = Option("auto", metavar="D", help="auto, cpu, cuda or cuda:N. Several share the work: cuda:0,1.")
+DEVICE = Option("auto", metavar="D", help="auto, cpu, mps, cuda or cuda:N. Several share the work: cuda:0,1.")
 CHECKPOINT = Option(None, metavar="final|best|latest", help="Which of a run's models.")
 FOLDS = Option("", metavar="0,1|all", help="The folds to average.  [default: each numbered one]")
 INIT = Option(None, metavar="MODEL", help="A model to start from: a run, a pre-training run, or nnU-Net's.")

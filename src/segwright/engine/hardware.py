@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
+from segwright.kernels.bfloat16 import is_autocast_on_cpu, needs_float32
 from segwright.kernels.layers import KernelLayer
 from segwright.kernels.library import load_library
 
@@ -68,7 +69,7 @@ def move_network(network: Network, device: torch.device) -> Network:
         if parameter.ndim in (4, 5):
             parameter.data = channels_last(parameter.data)
     for layer in network.modules() if device.type == "cpu" else ():
-        is_foreign = isinstance(layer, _ConvNd) and not isinstance(layer, KernelLayer)  # ConvBlock guards the others
+        is_foreign = isinstance(layer, _ConvNd) and not isinstance(layer, KernelLayer)  # which guards itself
         if is_foreign and "forward" not in vars(layer):
             layer.forward = partial(_convolve_safely, layer)  # type: ignore[method-assign]
         if not isinstance(layer, nn.Conv2d | nn.Conv3d):
@@ -82,16 +83,8 @@ def move_network(network: Network, device: torch.device) -> Network:
     return network
 
 
-def is_too_thin_for_autocast(layer: Any, x: Tensor) -> bool:
-    """Return whether oneDNN's bfloat16 would give wrong results, or hang: the input is thinner than the kernel."""
-    if not (x.is_cpu and torch.is_autocast_enabled("cpu")):
-        return False
-    axes = zip(x.shape[-len(layer.kernel_size) :], layer.kernel_size, layer.dilation, strict=True)
-    return any(size <= dilation * (taps - 1) for size, taps, dilation in axes)
-
-
 def _convolve_safely(layer: Any, x: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
-    if not is_too_thin_for_autocast(layer, x):
+    if not (is_autocast_on_cpu(x) and needs_float32(layer, x)):
         return type(layer).forward(layer, x, *arguments, **keywords)
     with torch.autocast("cpu", enabled=False):
         y = type(layer).forward(layer, x.float(), *arguments, **keywords)

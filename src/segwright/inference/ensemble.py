@@ -91,7 +91,10 @@ class Ensemble:
     def check_weights(self) -> None:
         """Load the first network, so that a damaged model is refused at once."""
         try:
-            self.load(0)
+            if self.device.type == "cpu":
+                self.load(0)
+            else:  # a GPU that is full, or fails, is no fault of the model
+                self.load_plain(0)
         except RuntimeError as error:
             cause = " ".join(str(error).split())[:300]
             raise InputError(f"The model's weights do not fit its network: {cause}") from error

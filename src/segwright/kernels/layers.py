@@ -15,6 +15,7 @@ from torch.nn.functional import leaky_relu_
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
+from segwright.kernels.bfloat16 import convolve_slices, is_autocast_on_cpu, needs_float32, suits_2d
 from segwright.kernels.convolution import MAX_ROW_LENGTH, Convolution, Shape
 from segwright.kernels.library import PANEL, can_launch
 from segwright.kernels.norm import MAX_CHANNELS, normalise
@@ -32,10 +33,27 @@ class KernelLayer(nn.Module):
     def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
         if output_size is not None:
             return super().forward(x, output_size)
+        if is_autocast_on_cpu(x) and suits_2d(self, x):
+            return convolve_slices(self, x)
+        if is_autocast_on_cpu(x) and needs_float32(self, x):
+            return _convolve_in_float32(self, x)
         convolution = choose_kernel(self, x, x.shape)
         if convolution is None:
             return super().forward(x)
         return convolution(x, self.weight, self.bias)  # type: ignore[arg-type]
+
+
+def _convolve_in_float32(layer: Any, x: Tensor) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        x = x.float()
+        convolution = choose_kernel(layer, x, x.shape)
+        if convolution:
+            y = convolution(x, layer.weight, layer.bias)
+        else:
+            bias = None if layer.bias is None else layer.bias.float()
+            geometry = (layer.stride, layer.padding, layer.dilation, layer.transposed, layer.output_padding)
+            y = torch.convolution(x, layer.weight.float(), bias, *geometry, layer.groups)
+    return y.to(torch.get_autocast_dtype("cpu"))
 
 
 class Conv2d(KernelLayer, nn.Conv2d):

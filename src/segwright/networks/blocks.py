@@ -3,9 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from torch import Tensor, autocast, cat, convolution, get_autocast_dtype, nn
+from torch import Tensor, cat, nn
 
-from segwright.engine.hardware import is_too_thin_for_autocast
 from segwright.kernels import layers
 from segwright.kernels.layers import activate, apply_convolution, apply_norm, apply_to_concatenation, is_fusable
 from segwright.volumes.box import Shape
@@ -73,7 +72,7 @@ class ConvBlock(nn.Module):
             return apply_norm(self.norm, y, self.slope)
         y = None if skip is None else apply_to_concatenation(self.conv, x, skip, slope)
         if y is None:
-            y = _convolve(self.conv, x if skip is None else cat([x, skip], 1), slope)
+            y = apply_convolution(self.conv, x if skip is None else cat([x, skip], 1), slope=slope)
         return apply_norm(self.norm, y, self.slope) if has_norm else y
 
 
@@ -114,13 +113,3 @@ class InvertedResidual(nn.Sequential):
 
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x) if self._adds else super().forward(x)
-
-
-def _convolve(conv: Any, x: Tensor, slope: float) -> Tensor:
-    if not is_too_thin_for_autocast(conv, x):
-        return apply_convolution(conv, x, slope=slope)
-    with autocast("cpu", enabled=False):
-        bias = None if conv.bias is None else conv.bias.float()
-        geometry = (conv.stride, conv.padding, conv.dilation, conv.transposed, conv.output_padding, conv.groups)
-        y = convolution(x.float(), conv.weight.float(), bias, *geometry)
-    return activate(y.to(get_autocast_dtype("cpu")), slope)

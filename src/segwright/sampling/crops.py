@@ -33,7 +33,7 @@ class Crops:
         crops = self._resident[volumes[0]].new_full(shape, fill)
         for sample, (volume, box) in enumerate(zip(volumes, boxes, strict=True)):
             inside = box.clipped(volume.shape)
-            crops[sample, :, *inside.within(box).slices] = self._resident[volume][:, *inside.slices]
+            crops[sample][:, *inside.within(box).slices] = self._resident[volume][:, *inside.slices]
         return crops
 
     def _keep_on_device(self, volume: Volume) -> bool:
