@@ -54,6 +54,9 @@ benchmark-blocks benchmark-checks benchmark-designing benchmark-ideas benchmark-
 		benchmark-partial_labels benchmark-pretraining benchmark-ranks benchmark-reporting benchmark-scaling benchmark-shortcuts benchmark-tasks: benchmark-%: .venv/has-dev
 	$(BIN)/python benchmarks/$*.py
 
+benchmark-review: .venv/has-dev
+	$(BIN)/python benchmarks/review.py build/accuracy
+
 benchmark-accuracy: .venv/has-dev
 	$(BIN)/python benchmarks/accuracy.py build/accuracy $(SETS)
 

@@ -17,6 +17,7 @@ nav:
       - tutorial/first-model.md
   - How-to guides:
       - how-to/data.md
+      - how-to/dicom.md
       - how-to/labels.md
       - how-to/cross-validation.md
       - how-to/instances.md

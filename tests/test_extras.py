@@ -15,6 +15,7 @@ import pytest
         ("onnx", "onnx", "export methods -o new.zip"),
         ("onnx", "onnxruntime", "predict exports/methods.onnx pictures/images -o new"),
         ("dask", "distributed", "predict methods large.tif -o new --scheduler local"),
+        ("dicom", "highdicom", "predict methods pictures/images -o new --format dicom-seg"),
         ("demo", "nilearn", "demo"),
     ],
 )

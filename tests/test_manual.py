@@ -6,6 +6,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import archives
 import oracle
 import pytest
 import toy
@@ -62,6 +63,8 @@ def lay_out(words, toy_data, toy_run):
             shutil.copytree(toy_run, word)
         elif word in NNUNET:
             shutil.copytree(oracle.model(Path("nnunet"), {"own": oracle.configuration()}), word)
+        elif word == "ARCHIVE":
+            archives.archive(Path(word), 2)
         elif word == "volume.zarr":
             segwright.read(toy_data / "images/case0.nii.gz").save(word)
     rows = "".join(f"case{n},{'ab'[n % 2]},some words {n},{'ab'[n % 2]}\n" for n in range(6))

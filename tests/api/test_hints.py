@@ -61,9 +61,8 @@ def test_an_image_with_odd_voxels_is_named(toy_run, caplog):
 
 
 def test_python_callers_are_told_what_to_pass(toy_data, tmp_path):
-    volume = segwright.read(toy_data / "labels" / "case0.nii.gz")
-    with pytest.raises(segwright.InputError, match="paths"):
-        segwright.evaluate(volume, volume)
+    with pytest.raises(segwright.InputError, match="labels="):
+        segwright.train([segwright.read(toy_data / "images" / "case0.nii.gz")], tmp_path)
     with pytest.raises(segwright.InputError, match="settings"):
         segwright.train(toy_data, tmp_path, config={"batch": 2})
 

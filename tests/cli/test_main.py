@@ -75,7 +75,7 @@ def test_one_bad_file_costs_only_its_own_mask(command, toy_run, toy_data, tmp_pa
     result = command("predict", toy_run, inputs, "-o", tmp_path / "out")
     assert result.status == 2
     assert re.search(r"1 of 6 cases failed.*case0\.nii\.gz", result.err, re.DOTALL)
-    assert len(list((tmp_path / "out").glob("[!.]*"))) == 5
+    assert len(list((tmp_path / "out").glob("*.nii.gz"))) == 5
     np.testing.assert_array_equal(nib.load(tmp_path / "out" / "ct.nii.gz").affine, toy.AFFINE)
 
 

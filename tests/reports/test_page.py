@@ -172,6 +172,7 @@ def test_the_page_for_1000_noisy_cases_of_100_classes_is_small(masks, toy_data, 
         dict.fromkeys(names, case["classes"]["3"]),
         dict.fromkeys(names, scores["classes"]["3"]),
     )
+    scores["statistics"] = dict.fromkeys(names, scores["statistics"]["3"])
     scores["cases"] = {f"patient {n}": case for n in range(1000)}
     volumes = [segwright.Volume.from_spacing(rng.integers(0, top, (1, 120, 120, 120), np.uint8)) for top in (255, 9, 9)]
     legend = Legend([Structure(name=name, values=(n + 1,)) for n, name in enumerate(names)])

@@ -169,8 +169,8 @@ def test_an_x_ray_is_upright_with_bone_bright_and_gets_a_png(tmp_path):
         ("a.czi", None, "Zeiss CZI.*bfconvert"),
         ("a.ND2", None, "Nikon ND2.*bfconvert"),
         ("a.mrc", None, "MRC.*mrc2tif"),
-        ("a.dcm", "481.3", "RTSTRUCT.*dcmrtstruct2nii"),
-        ("a", "66.4", "DICOM-SEG.*segimage2itkimage"),
+        ("a.dcm", "481.3", "RTSTRUCT.*label of that series"),
+        ("a", "66.4", "DICOM-SEG.*label of that series"),
     ],
 )
 def test_other_formats_are_refused_by_name_with_a_route(tmp_path, name, kind, message):

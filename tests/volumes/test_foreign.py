@@ -87,5 +87,7 @@ def test_a_model_gives_these_images_the_mask_of_their_file(tmp_path):
         mask = read(tmp_path / "mask.nii.gz")
         np.testing.assert_array_equal(mask.array, expected.array)
         np.testing.assert_allclose(mask.affine, expected.affine, atol=1e-4)
-    with pytest.raises(InputError, match="the SimpleITK or nibabel image itself"):
-        model.predict(sitk.GetArrayFromImage(sitk.ReadImage(path)))
+    picture = min((sample / "data" / "images").iterdir())
+    np.testing.assert_array_equal(
+        model.predict(sitk.GetArrayFromImage(sitk.ReadImage(picture))), model.predict(picture)
+    )

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from segwright.api.in_memory import store_training_data
+from segwright.arguments import check_arguments
 from segwright.data.images.rules import choose_reading_rules
 from segwright.data.labels.files import OverlapFound
 from segwright.data.labels.values import value_name
@@ -25,9 +27,11 @@ from segwright.storage.paths import PathLike, parse_paths
 FORMAT = 1
 
 
+@check_arguments
 def check(
-    data: PathLike | Sequence[PathLike],
+    data: Any,
     *,
+    labels: Any = None,
     task: str | None = None,
     config: PathLike | Sequence[PathLike] | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -37,7 +41,8 @@ def check(
     Faults are errors that would stop training, and warnings are likely mistakes. Neither is raised.
 
     Args:
-        data: A data folder or a CSV of cases. Several are merged.
+        data: A data folder or a CSV of cases. Several are merged. Or images in memory, as for `train`.
+        labels: The labels of images in memory.
         task: The task's name, as for `train`. By default it is inferred from the labels.
         config: One or more YAML files of settings.
         settings: Settings by dotted key, which override `config`.
@@ -45,12 +50,12 @@ def check(
     parsed = read_training_config(config, settings, task)
     faults = Faults()
     summary = None
-    with record_log(instead=True) as notes, faults.collect():
+    with store_training_data(data, labels) as stored, record_log(instead=True) as notes, faults.collect():
         try:
-            summary = _read_all(parse_paths(data), parsed, faults)
+            summary = _read_all(parse_paths(stored), parsed, faults)
         except OverlapFound:
             parsed.settings["overlap"] = True
-            summary = _read_all(parse_paths(data), parsed, faults)
+            summary = _read_all(parse_paths(stored), parsed, faults)
     messages = {"faults": sorted(faults), "warnings": notes.warnings, "notes": notes.others}
     return {"format": FORMAT, "summary": summary, **messages}
 
@@ -73,6 +78,7 @@ def _read_all(data: Sequence[Path], parsed: Configuration, faults: Faults) -> di
         return None
     fingerprint = compute_fingerprint(dataset, reader, surveyed, spacing)
     warn_of_mistakes(dataset, fingerprint)
+    faults += [f"{error} Training leaves its case out." for error in dataset.left_out]
     return {
         "task": reader.task,
         **reader.labels.summarise(fingerprint.data.labels, fingerprint.cases),

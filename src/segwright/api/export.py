@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from segwright.api.load import load
+from segwright.api.load import Models, load
+from segwright.arguments import check_arguments
 from segwright.errors import InputError
 from segwright.interop.exports.bioimageio import export_package
 from segwright.interop.exports.onnx_files import export_onnx
@@ -19,8 +20,9 @@ from segwright.version import __version__
 _EXTENSIONS = (".safetensors", ".onnx", ".zip")
 
 
+@check_arguments
 def export(
-    model: PathLike | Sequence[PathLike],
+    model: Models,
     file: PathLike,
     *,
     checkpoint: str | None = None,

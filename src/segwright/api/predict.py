@@ -1,32 +1,41 @@
 """`segwright.predict`."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from segwright.api.load import load
+from segwright.api.in_memory import are_paths, is_path, name_cases, store_images
+from segwright.api.load import Models, find_path, list_models, load
+from segwright.arguments import check_arguments
 from segwright.engine.devices import find_devices
 from segwright.errors import InputError
 from segwright.evaluation.evaluator import draw_prediction
 from segwright.inference.memory import parse_size
+from segwright.inference.model import Model
 from segwright.inference.options import Options, parse_settings
 from segwright.logs import show_log
 from segwright.networks.custom_architecture import Network
 from segwright.predictions.command import predict_files
+from segwright.predictions.mask_formats import check_format
 from segwright.predictions.request import Request
 from segwright.runs.configuration import read_prediction_config
 from segwright.storage.paths import PathLike, parse_paths
 from segwright.texts.model import NO_IMAGE_OPTIONS
+from segwright.volumes.volume import Volume
 
 _MAX_WORKERS = 1024
 
 
+@check_arguments
 def predict(
-    model: PathLike | Sequence[PathLike],
-    inputs: PathLike | Sequence[PathLike],
-    out: PathLike,
+    model: Models,
+    inputs: Any,
+    out: PathLike | None = None,
     *,
+    format: str | None = None,
     tta: str | int | None = None,
     combine: str | None = None,
     repeats: int = 1,
@@ -48,16 +57,19 @@ def predict(
     network: Network | None = None,
     device: str = "auto",
     quiet: bool = False,
-) -> list[Path]:
+) -> Any:
     """Write a mask for each image, and return the masks' paths, as `segwright predict` does.
 
-    A model that counts, detects or classifies writes a table instead. Volumes may be larger than memory.
+    A model that counts, detects or classifies writes a table instead. Volumes may be larger than memory. Without
+    `out`, nothing is written, and what `Model.predict` returns for each image comes back in a list or a dictionary.
 
     Args:
         model: The model or models, as for `load`, which also describes `checkpoint`, `folds`, `postprocessing` and
             `network`.
-        inputs: Images, folders of images, a CSV of cases, or a list in a .txt file.
+        inputs: Images, folders of images, a CSV of cases, or a list in a .txt file. Or a list, or a dictionary by case
+            name, of arrays, volumes, or SimpleITK or nibabel images.
         out: The output folder.
+        format: `rtstruct`, `dicom-seg` or `nifti-per-class`. By default, a mask has its image's format.
         tta: Test-time augmentation: `none`, `mirror`, 4, 8, 16, or `auto` (default), which mirrors if that is quick.
         combine: How to combine the augmented predictions: `mean` (default), `min` or `max`.
         repeats: The number of passes. Above 1, Monte Carlo dropout is used.
@@ -76,7 +88,7 @@ def predict(
         device: `auto`, `cpu`, `mps`, `cuda`, `cuda:N`, or several, as in `cuda:0,1`.
         quiet: Log only warnings.
     """
-    with show_log(quiet=quiet):
+    with show_log(quiet=quiet), ExitStack() as stack:
         limit = None if memory is None else parse_size(str(memory))
         overrides, from_pytc = read_prediction_config(config, settings)
         if workers is not None and (scheduler or not (isinstance(workers, int) and 1 <= workers <= _MAX_WORKERS)):
@@ -92,10 +104,21 @@ def predict(
         )
         load_from = partial(load, checkpoint=checkpoint, folds=folds, postprocessing=postprocessing, network=network)
         # A scheduler's workers find their own devices, which this machine need not have.
-        models = [load_from(model, device=str(each)) for each in find_devices("cpu" if scheduler else device)]
+        devices = ["auto"] if device == "auto" else list(map(str, find_devices(device)))
+        models = [load_from(model, device=each) for each in (["cpu"] if scheduler else devices)]
         first = models[0]
+        if out is None:
+            if format or probabilities or uncertainty or confidence or overlays or memory or workers or scheduler:
+                raise InputError("Those options are for results in files. Give out, or use the model's details.")
+            return _predict_in_memory(first, inputs, options, slice(start, None, step))
+        if format:
+            options = replace(options, format=check_format(format, first.task))
+        if not are_paths(inputs):
+            cases = name_cases(inputs, "inputs")
+            inputs = stack.enter_context(store_images({name: _open(first, cases[name]) for name in cases}))
         if first.preprocessor.takes_texts and (options != Options() or overlays or memory or workers or scheduler):
             raise InputError(NO_IMAGE_OPTIONS)
+        remote = list_models(model) if scheduler else []
         palette = first.task.plan.pictures.palette if first.task.plan else ()
         request = Request(
             models=models,
@@ -107,7 +130,22 @@ def predict(
             memory=limit,
             workers=workers,
             scheduler=scheduler,
-            load_on_worker=partial(load_from, [path.resolve() for path in parse_paths(model)], device=device),
+            load_on_worker=partial(load_from, [find_path(part, network).resolve() for part in remote], device=device),
         )
         start = from_pytc.start or 0 if start is None else start
         return predict_files(request, start, next(value for value in (step, from_pytc.step, 1) if value is not None))
+
+
+def _predict_in_memory(model: Model, inputs: Any, options: Options, share: slice) -> Any:
+    model.check_options(options)
+    cases = name_cases([inputs] if is_path(inputs) else inputs, "inputs")
+    if share.step == 0:
+        raise InputError("The step is 0. Give another.")
+    results = {name: model.task.result(model.predict_case(cases[name], options)) for name in list(cases)[share]}
+    return results if isinstance(inputs, Mapping) else list(results.values())
+
+
+def _open(model: Model, image: Any) -> Volume:
+    if model.preprocessor.takes_texts:
+        raise InputError("Texts are read from files when results are written. Give a file, or leave out out.")
+    return model.preprocessor.open(image).volume

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from segwright.arguments import check_arguments
 from segwright.engine.devices import avoid_apple_gpu
 from segwright.logs import show_log
 from segwright.pretraining.run import run_pretraining
@@ -11,6 +12,7 @@ from segwright.runs.job import Duration, Job
 from segwright.storage.paths import PathLike
 
 
+@check_arguments
 def pretrain(
     config: PathLike,
     run: PathLike,

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from segwright.api.load import load
+from segwright.api.in_memory import store_training_data
+from segwright.api.load import find_path, load
+from segwright.arguments import check_arguments
 from segwright.engine.devices import avoid_apple_gpu
 from segwright.engine.loop import Plugin
 from segwright.evaluation.output import format_scores
@@ -22,10 +24,12 @@ from segwright.runs.trainer import Trainer
 from segwright.storage.paths import PathLike
 
 
+@check_arguments
 def train(
-    data: PathLike | Sequence[PathLike],
+    data: Any,
     run: PathLike,
     *,
+    labels: Any = None,
     time: Duration | None = None,
     steps: int | None = None,
     fold: int | str = 0,
@@ -34,7 +38,7 @@ def train(
     methods: str | Sequence[str] = (),
     config: PathLike | Sequence[PathLike] | None = None,
     settings: Mapping[str, Any] | None = None,
-    init: PathLike | None = None,
+    init: PathLike | Model | None = None,
     network: Network | None = None,
     loss: Measure | None = None,
     metrics: Mapping[str, Measure] | None = None,
@@ -45,9 +49,12 @@ def train(
     """Train on one or more data folders, write the run's folder, and return the final model.
 
     Repeating the call resumes the run, and a larger budget continues a finished one.
+
     Args:
-        data: A data folder or a CSV of cases. Several are merged.
+        data: A data folder or a CSV of cases. Several are merged. Or a list, or a dictionary by case name, of arrays,
+            volumes, or SimpleITK or nibabel images: either with `labels`, or as pairs of image and label.
         run: The output folder.
+        labels: The labels of images in memory, in the same order or by the same names.
         time: The time budget for the whole call: `"10m"` (default), seconds or a timedelta.
         steps: A number of steps, instead of `time`. Such a run is repeatable bit for bit on one CPU.
         fold: The validation fold, `"all"` to train on every case, or `"cv"` for a cross-validation.
@@ -64,9 +71,10 @@ def train(
         device: `auto`, `cpu`, `mps`, `cuda`, `cuda:N`, or several, as in `cuda:0,1`.
         quiet: Show only warnings, and no progress bar.
     """
-    with show_log(quiet=quiet):
+    with show_log(quiet=quiet), store_training_data(data, labels) as stored:
+        start = None if init is None else find_path(init, network)
         user_parts = UserParts(network=network, loss=loss, metrics=metrics or {}, plugins=plugins)
-        job = Job.create(data, time, steps, fold, task, seed, methods, config, settings, init, user_parts, device)
+        job = Job.create(stored, time, steps, fold, task, seed, methods, config, settings, start, user_parts, device)
         scores = run_job(job, Path(run), quiet=quiet)
         if scores:
             log.info("%s", f"{format_scores(scores)}\nReport: {Path(run) / 'report.html'}")

@@ -14,6 +14,9 @@ def predict(
     model: Path = Argument(help="A run's folder, a .safetensors or .onnx file, or an nnU-Net model folder."),
     inputs: list[Path] = Argument(help="Images, folders of them, a CSV of cases, or a list in a .txt file."),
     out: Path = Option(..., "-o", "--output", metavar="OUT", help="The folder for the masks."),
+    format: str | None = Option(
+        None, "--format", metavar="F", help="rtstruct, dicom-seg or nifti-per-class.  [default: the image's]"
+    ),
     tta: str | None = Option(
         None, metavar="SET", help="none, mirror, 4, 8, 16, or auto, which mirrors where that is quick.  [default: auto]"
     ),

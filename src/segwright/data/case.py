@@ -6,7 +6,7 @@ from pathlib import Path
 from segwright.config import Config
 from segwright.data.annotations import Annotations, ImageLabel
 from segwright.data.description import Description
-from segwright.errors import InputError
+from segwright.errors import Faults, InputError
 from segwright.volumes.box import Box
 
 
@@ -44,6 +44,16 @@ class Origin:
     values: dict[int, int]  # maps this data set's label values to the merged data set's
 
 
+@dataclass(frozen=True)
+class FoundCases:
+    """The cases that a layout holds."""
+
+    cases: dict[str, Case]
+    groups: dict[str, str] | None = None  # if the layout gives them
+    unlabelled: tuple[str, ...] = ()  # the images without a usable label, in a layout where that is no mistake
+    left_out: Faults = field(default_factory=Faults)  # errors in DICOM objects, each of which costs only its own case
+
+
 class NamedSplit(Config):
     """A training and validation split, listed by case name."""
 
@@ -65,6 +75,8 @@ class Dataset:
     held_out: tuple[str, ...] = ()  # the validation cases, if the user listed them
     by_patient: bool = False  # whether the groups are detected patients rather than user-defined groups
     named_split: NamedSplit | None = None  # if set, used instead of any fold
+    unlabelled: tuple[str, ...] = ()  # see `FoundCases`
+    left_out: tuple[str, ...] = ()
 
 
 def require_plain_name(name: str, where: object) -> None:

@@ -47,6 +47,11 @@ class Description:
     listed_labels: tuple[str, ...] = ()  # the Decathlon's list of training labels
     named: dict[str, int] = field(default_factory=dict)  # the label value of each named mask, by `spelling_key`
     drawn: dict[str, tuple[str, ...]] = field(default_factory=dict)  # annotated classes, by case. Default: all
+    lists_drawn: bool = False  # whether there is an `annotated.json`
+    renumbered: dict[int, int] | None = None  # with `structures`: the class of each stored value. Others become 0
+    grids: dict[Path, Path] = field(default_factory=dict)  # the image that each RTSTRUCT or DICOM-SEG is drawn on
+    kinds: dict[str, str] = field(default_factory=dict)  # `organ` or `lesion`, by class, where DICOM objects say so
+    colours: dict[str, str] = field(default_factory=dict)  # by class, where DICOM objects give them
     overlap: bool | None = None  # whether masks may overlap, stored as one bit each. None: not yet determined
     predicted: dict[str, tuple[int, ...]] = field(default_factory=dict)  # `classes`, with the predictions' values
     valid: dict[Path, Path] = field(default_factory=dict)  # each label's valid mask, which is 0 at ignored voxels
@@ -67,6 +72,14 @@ class Description:
         """Return the label value of each class name, in any spelling, or 1 where the classes have no names."""
         values = {name_key(name): values[0] for name, values in self.classes.items()}
         return [values.get(name_key(name), 1) for name in names]
+
+    def ignoring(self, value: int) -> "Description":
+        """Return the description in which that value of the label files marks the voxels to ignore."""
+        if self.renumbered is None:
+            classes = {name: values for name, values in self.classes.items() if values != (value,)}
+            return replace(self, ignore=value, classes=classes)
+        ignore = -1 if value in self.values else value
+        return replace(self, ignore=ignore, renumbered=self.renumbered | {value: ignore})
 
     def add_valid_masks(self, valid: dict[Path, Path]) -> "Description":
         """Return the description with these valid masks. Voxels outside a valid mask get the ignore label."""
@@ -122,6 +135,7 @@ def read_description(folder: Path) -> Description:
     return Description(
         path=path if path.exists() else None,
         drawn={stem(Path(case)): tuple(map(str, names)) for case, names in annotated.items()},
+        lists_drawn=annotated_path.exists(),
         channel_names=tuple(channels[index].strip() for index in sorted(channels)),
         classes=classes,
         paint=order,

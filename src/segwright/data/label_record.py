@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError
 
+from segwright.data.labels.selection import Selection
 from segwright.errors import InputError
 from segwright.storage.formats import require_format
 from segwright.storage.origins import Origin, delete, write_recorded_text
@@ -24,6 +25,7 @@ class LabelRecord(BaseModel):
     regions: dict[str, tuple[int, ...]] = {}
     regions_class_order: tuple[int, ...] = ()
     ignore: int | None = None
+    structures: Selection = ()
     threshold: float | None = None
     soft_labels: bool = False
     spacing: tuple[PositiveFloat, ...] = ()

@@ -10,8 +10,9 @@ from segwright.data.case import Dataset
 from segwright.data.description import Description
 from segwright.data.labels import conventions
 from segwright.data.labels.objects_or_classes import may_number_objects, numbers_objects
-from segwright.data.layouts.annotation_files import assign_class_values, build_dataset, find_annotations, lists_masks
+from segwright.data.layouts.annotation_files import assign_class_values, build_dataset, find_annotations
 from segwright.data.layouts.class_folders import find_class_folders, require_meant_as_classes
+from segwright.data.layouts.datasets import holds_cases
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError
 from segwright.plugins import list_plugins
@@ -40,7 +41,7 @@ def guess_from_files(data: Path, target: str | None, faults: Faults) -> tuple[Da
             dataset = build_dataset(data, annotations, faults)
             return (assign_class_values(dataset, data), "detect") if annotations.are_boxes else (dataset, "count")
         folders = find_class_folders(data)
-        if not folders or lists_masks(data):
+        if not folders or holds_cases(data):
             return None, None
         require_meant_as_classes(data, folders)
     return find_labels("classify").find(data, target, faults), "classify"

@@ -1,7 +1,7 @@
 """The part of a task that scores its predictions. `evaluate`, runs and cross-validations all go through it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,6 +42,11 @@ class Request(NamedTuple):
     tolerance: float | None
     target: str | None
     images: Path | None
+    class_tolerances: Mapping[str, float] = {}
+    lesions: str | None = None  # the rules by which every class is scored lesion by lesion
+    vessels: bool = False  # whether every class gets clDice
+    other_folds: Sequence[Path] = ()  # for a cross-validation, the folders of predictions after the first
+    patients: Mapping[str, str] = {}  # each case's patient, if a run found them
 
 
 class Evaluation(NamedTuple):

@@ -15,13 +15,16 @@ from segwright.data.labels.values import read_mask, unique_values
 from segwright.data.naming import index_by_stem
 from segwright.errors import InputError, format_list
 from segwright.evaluation.caveats import find_caveat_facts
+from segwright.evaluation.class_rules import ClassRules
 from segwright.evaluation.evaluator import DEFAULT_TASK, Evaluation, Evaluator, Pair, Request, find_evaluator
 from segwright.evaluation.mask_pairs import MaskPairs
+from segwright.evaluation.score_tables import tabulate_statistics, tabulate_tests
 from segwright.inference.prediction import Prediction
 from segwright.logs import log
 from segwright.metrics import scores as metrics
 from segwright.metrics.intervals import Interval, judge_difference
-from segwright.metrics.scores import ABSENT_CLASS, Scores, ScoringRules, mean_dice
+from segwright.metrics.scores import ABSENT_CLASS, FURTHER_METRICS, Scores, ScoringRules, list_patients, mean_dice
+from segwright.metrics.statistics import Columns, compare_columns, describe_columns
 from segwright.reports import page
 from segwright.reports.drawing import Legend
 from segwright.reports.overlays import View, draw_overlays, draw_views, match_ids
@@ -45,7 +48,18 @@ class MaskEvaluator(Evaluator):
     """The evaluator of a task that predicts masks of classes. Both masks are volumes of label values on one grid."""
 
     score_case = staticmethod(metrics.score_case)
-    compare = staticmethod(metrics.compare)
+
+    def compare(self, first: Scores, other: Scores) -> Scores:
+        return metrics.compare(first, other) | {"statistics": self.compare_statistics(first, other)}
+
+    def compare_statistics(self, first: Scores, other: Scores) -> Scores:
+        """Return the paired difference in every score, with its test."""
+        columns = [self.list_columns([side["cases"][name] for name in first["cases"]]) for side in (first, other)]
+        return compare_columns(columns[0], columns[1], list_patients(first["cases"]))
+
+    def list_columns(self, cases: Sequence[Scores]) -> Columns:
+        """Return the scores that get statistics, with their value in each case."""
+        return metrics.list_columns(cases)
 
     def score_files(self, request: Request) -> Evaluation:
         if request.target:
@@ -58,7 +72,12 @@ class MaskEvaluator(Evaluator):
         except OverlapFound:
             masks.description = enable_overlap(masks.description)
             cases, structures = evaluator.score_pairs(masks)
+        for name, patient in masks.find_patients().items():
+            cases[name]["patient"] = patient
         scores = evaluator.summarise(cases)
+        scores["statistics"] = describe_columns(evaluator.list_columns(list(cases.values())), list_patients(cases))
+        if any("lesions" in row for row in scores["classes"].values()):
+            scores["lesion_rules"] = request.lesions or ScoringRules().lesion_rules
         files = {name: predicted for name, (predicted, _) in masks.paths.items()}
         scores |= find_caveat_facts(request, files, masks.missing, partial(evaluator.count_as_failures, scores))
         facts = {
@@ -78,7 +97,7 @@ class MaskEvaluator(Evaluator):
         """Return the scores of each pair of files, and the classes that occur in any of the masks."""
         description = masks.description
         background = [BACKGROUND] if masks.rules.background else []
-        rules = ScoringRules(ignore=description.ignore, surfaces=True, tolerance=masks.request.tolerance)
+        rules = ClassRules(masks.request, description.kinds, description.ignore)
         cases = {}
         predicted_values: set[int] = set()
         true_values: set[int] = set()
@@ -87,13 +106,15 @@ class MaskEvaluator(Evaluator):
             in_prediction = set(unique_values(predicted.array))
             in_truth = set(unique_values(truth.array))
             structures = [*background, *list_structures(in_prediction | in_truth, description)]
-            annotated = description.drawn.get(name)
-            cases[name] = self.score_case(predicted, truth, rules._replace(structures=structures, drawn=annotated))
+            case_rules = rules.for_case(structures, truth)._replace(drawn=description.drawn.get(name))
+            cases[name] = self.score_case(predicted, truth, case_rules)
             predicted_values |= in_prediction
             true_values |= in_truth
         structures = [*background, *list_structures(predicted_values | true_values, description)]
-        for case in cases.values():
-            case["classes"] = {s.name: case["classes"].get(s.name) or dict(ABSENT_CLASS) for s in structures}
+        rules.require_known_classes(structures)
+        for name, case in cases.items():
+            absent = rules.score_absent(structures, description.drawn.get(name))
+            case["classes"] = {key: case["classes"].get(key, row) for key, row in absent.items()}
         predicted_values -= {0, description.ignore}
         true_values -= {0, description.ignore}
         if predicted_values and true_values and predicted_values.isdisjoint(true_values):
@@ -161,7 +182,8 @@ class MaskEvaluator(Evaluator):
         if "comparison" not in scores:
             return self.format_means(scores)
         table, verdict = _tabulate_comparison(scores["comparison"])
-        return f"{self.format_means(scores)}\n\n{format_table([table.header, *table.rows], 1)}\n{verdict}"
+        tests = format_table(tabulate_tests(scores), 2)
+        return f"{self.format_means(scores)}\n\n{tests}\n\n{format_table([table.header, *table.rows], 1)}\n{verdict}"
 
     def format_cases(self, scores: Scores) -> str:
         rows = [["Case", "Class", *_metric_titles(scores).values()]]
@@ -190,9 +212,14 @@ class MaskEvaluator(Evaluator):
             other = scores["comparison"]["other"]["cases"][name]
             cells["other_dice"] = other["classes"].get(class_name, ABSENT_CLASS)["dice"]
         if "tolerance" in scores:
-            cells[f"tolerance_{scores['unit']}"] = case["tolerance"]
+            cells[f"tolerance_{scores['unit']}"] = row.get("tolerance", case["tolerance"])
         if "drawn_share" in scores:
             cells["drawn_share"] = case.get("drawn_share", 1)
+        for metric in FURTHER_METRICS:
+            if any(metric in by_score for by_score in scores.get("statistics", {}).values()):
+                cells[f"assd_{scores['unit']}" if metric == "assd" else metric] = row.get(metric)
+        if "patient" in next(iter(scores["cases"].values())):
+            cells["patient"] = case.get("patient", name)
         return cells
 
     def summary_sections(self, scores: Scores, legend: Legend) -> list[page.Section]:
@@ -216,6 +243,9 @@ class MaskEvaluator(Evaluator):
                 "the other. The differences below are taken only where the truth holds the class."
             )
             sections.append(page.Section([page.Text(text), table], "Against the other predictions", "comparison"))
+        if "statistics" in scores:
+            tables = [tabulate_statistics(scores), *([tabulate_tests(scores)] if "comparison" in scores else [])]
+            sections.append(page.Section([page.Table("", header, rows) for header, *rows in tables], "Every score"))
         return sections
 
     def case_cells(self, scores: Scores, name: str) -> list[tuple[str, str]]:

@@ -1,8 +1,6 @@
-"""Pair predicted and true masks by name, find their images, and read each pair onto one grid."""
+"""Read each predicted and true mask the way that the model read its labels, and bring them onto one grid."""
 
-import os
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from segwright.data.description import Description, name_key, read_description
+from segwright.data.description import Description, name_key
 from segwright.data.images.grids import is_slicer_segmentation, match_grid
 from segwright.data.images.loading import read_image
-from segwright.data.images.stacks import is_picture_stack, is_stack
 from segwright.data.label_record import FILE_NAME, LabelRecord
 from segwright.data.labels.cropping import uncrop_pair
 from segwright.data.labels.files import (
@@ -24,22 +21,18 @@ from segwright.data.labels.files import (
     require_no_movie,
 )
 from segwright.data.labels.mattes import OPAQUE, read_matte
-from segwright.data.labels.named_masks import detect_object_masks, number_named_classes
+from segwright.data.labels.missing import infer_drawn_classes
+from segwright.data.labels.named_masks import read_class_names
 from segwright.data.labels.slice_masks import order_by_dicom_slices
 from segwright.data.labels.smoothing import require_sharp
 from segwright.data.labels.values import renumber_values, unique_values
-from segwright.data.layouts.case_folders import find_case_folders
-from segwright.data.layouts.case_table import has_image_column, has_label_paths, is_table
-from segwright.data.layouts.datasets import add_valid_masks, find_dataset, find_image_and_label_folders, list_labels
-from segwright.data.naming import index_by_stem, list_entries, split_channel
 from segwright.data.task_guess import guess_from_masks
 from segwright.data.task_labels import find_labels
-from segwright.errors import Faults, InputError, format_list
+from segwright.errors import InputError, format_list
 from segwright.evaluation.evaluator import Pair, Request
+from segwright.evaluation.mask_files import find_images, find_patients, find_slice_images, pair_masks
 from segwright.logs import log
-from segwright.predictions.earlier_results import BACKUP_PREFIX
-from segwright.volumes.formats.names import container, exists, image_files, is_collection, stem, subfolders
-from segwright.volumes.reading import read_label
+from segwright.volumes.structure_sets import is_structure_set
 from segwright.volumes.volume import Volume
 
 _THRESHOLD_HINT = "--threshold VALUE"
@@ -55,11 +48,16 @@ class MaskPairs:
         self.request = request
         given = request.given
         known = request.known
-        self.paths, description, self.missing, self.without_truth = _pair_masks(request)
+        self._files = files = pair_masks(request)
+        self.paths = files.pairs
+        self.missing = files.missing
+        self.without_truth = files.without_truth
+        description = files.description
         predictions, truths = zip(*self.paths.values(), strict=True)
         self.rules = rules = _merge_rules(given, known, description)
         self.remedy = None if rules.trust_grid else "--trust-grid"  # suggested when grids differ
-        self.spacing = _find_spacing(self.paths.values(), rules.spacing, is_given=bool(given.spacing))
+        grids = [(description.grids.get(a, a), description.grids.get(b, b)) for a, b in self.paths.values()]
+        self.spacing = _find_spacing(grids, rules.spacing, is_given=bool(given.spacing))
         inherited = rules.model_dump(exclude_defaults=True, include=_LOGGED_RULES - given.model_fields_set)
         if inherited:
             log.info("As the model was trained: %s.", format_list((f"{key} {inherited[key]}" for key in inherited), 8))
@@ -76,6 +74,8 @@ class MaskPairs:
             except OverlapFound:
                 self.description = enable_overlap(self.description)
                 self.task = None
+        if rules.partial_labels and not (self.task and find_labels(self.task).numbers_objects):
+            self.description = self._decide_on_missing_structures()
         threshold = rules.threshold or 0  # it must not erase masks of 0 and 1
         self.prediction_threshold = self.truth_threshold = rules.threshold
         if threshold >= 1 and _are_binary(predictions):
@@ -85,7 +85,18 @@ class MaskPairs:
         if threshold == known.threshold and threshold >= _MIN_GREY_THRESHOLD and _are_binary(truths):
             log.info("The true masks hold only 0 and 1, so they need no threshold.")
             self.truth_threshold = 0
-        self._dicom_series = _find_slice_images(self.paths, request.truth)  # these order folders of slices
+        self._dicom_series = find_slice_images(self.paths, request.truth)  # these order folders of slices
+
+    def _decide_on_missing_structures(self) -> Description:
+        if self.rules.threshold is not None or self.rules.soft_labels:
+            return self.description
+        return infer_drawn_classes(self.description, {name: truth for name, (_, truth) in self.paths.items()})
+
+    def find_patients(self) -> dict[str, str]:
+        """Return each scored case's patient, as a run or else the truth's data set gives them, if any has several."""
+        patients = self.request.patients or find_patients(self.request.truth, self._files)
+        patients = {name: patients.get(name, name) for name in self.paths}
+        return patients if len(set(patients.values())) < len(patients) else {}
 
     def align(self, name: str, predicted: Volume, truth: Volume) -> tuple[Volume, Volume]:
         """Return a case's predicted and true mask on one grid."""
@@ -108,7 +119,10 @@ class MaskPairs:
     def read_classes(self, name: str) -> tuple[Volume, Volume]:
         """Return a case's two masks in the ground truth's label values, on one grid. Refuses smoothed masks."""
         predicted_path, truth_path = self.paths[name]
-        if self.description.predicted and not is_slicer_segmentation(read_label_header(predicted_path)):
+        names_classes = read_class_names(predicted_path) or is_structure_set(predicted_path)
+        if self.description.predicted and not (
+            names_classes or is_slicer_segmentation(read_label_header(predicted_path))
+        ):
             predicted = self._read_by_class_names(predicted_path)
         else:
             predicted = self.read_prediction(predicted_path)
@@ -147,12 +161,12 @@ class MaskPairs:
 
     @cached_property
     def _images(self) -> dict[str, tuple[Path, ...]]:
-        return _find_images(self.request.truth, self.paths, self.request.images)
+        return find_images(self.request.truth, self.paths, self.request.images)
 
     def _read_by_class_names(self, path: Path) -> Volume:
         """Return a prediction in the ground truth's label values, dropping classes that the ground truth lacks."""
         truth = self.description
-        mask = read_label_file(path, replace(truth, classes=truth.predicted), threshold=None)
+        mask = read_label_file(path, replace(truth, classes=truth.predicted, renumbered=None), threshold=None)
         true_values = {name_key(name): values[0] for name, values in truth.classes.items()}
         table = {values[0]: true_values.get(name_key(name), 0) for name, values in truth.predicted.items()}
         if truth.overlap:
@@ -162,7 +176,7 @@ class MaskPairs:
 
 
 def _are_binary(paths: Iterable[Path]) -> bool:
-    return all(np.isin(read_label_header(path).array, (0, 1)).all() for path in paths)
+    return all(is_structure_set(path) or np.isin(read_label_header(path).array, (0, 1)).all() for path in paths)
 
 
 def _find_spacing(pairs: Collection[tuple[Path, Path]], spacing: Sequence[float], *, is_given: bool) -> Sequence[float]:
@@ -211,8 +225,7 @@ def _apply_rules(rules: LabelRecord, truth: Description, predictions: Path) -> D
     if rules.regions:
         truth = replace(truth, path=predictions / FILE_NAME, classes=rules.regions, paint=rules.regions_class_order)
     if rules.ignore is not None:
-        classes = {name: values for name, values in truth.classes.items() if values != (rules.ignore,)}
-        truth = replace(truth, ignore=rules.ignore, classes=classes)
+        truth = truth.ignoring(rules.ignore)
     if rules.overlap is not None:
         truth = enable_overlap(truth) if rules.overlap else replace(truth, overlap=False)
     if not rules.partial_labels:
@@ -220,117 +233,3 @@ def _apply_rules(rules: LabelRecord, truth: Description, predictions: Path) -> D
     if rules.threshold is not None or rules.soft_labels:
         truth = replace(truth.merge_classes(), soft=rules.soft_labels)
     return truth
-
-
-def _pair_masks(request: Request) -> tuple[dict[str, tuple[Path, Path]], Description, list[str], list[str]]:
-    """Return each case's two files, the labels' description, the unpaired true cases and the unpaired predictions."""
-    predictions = request.predictions
-    truth = request.truth
-    task = request.given.task or request.known.task
-    if not exists(truth):
-        raise InputError(f"{truth}: does not exist. Give the true masks: a file, a folder or a data folder.")
-    if not exists(predictions):
-        raise InputError(f"{predictions}: does not exist. Give a predicted mask, or a folder of them.")
-    is_folder = is_collection(predictions)
-    files = [predictions]
-    if is_folder:
-        is_backup = re.compile(rf"{BACKUP_PREFIX}\d+").fullmatch  # made by `predict --overwrite`
-        files = image_files(predictions) or [path for path in list_entries(predictions) if not is_backup(path.name)]
-    if not files:
-        raise InputError(f"{predictions}: holds only backups of masks. Predict again, or give a backup's folder.")
-    predicted = index_by_stem(files)
-    may_be_objects = task is None or find_labels(task).numbers_objects
-    true, description = _find_true_masks(truth, predicted, may_be_objects)
-    if may_be_objects:
-        description = detect_object_masks(description, {true[key]: predicted[key] for key in predicted if key in true})
-    description = _name_classes(description, true.values(), predicted.values())
-    is_one_truth = list(true.values()) == [truth]
-    if is_one_truth and not is_folder:
-        return {stem(truth): (predictions, truth)}, description, [], []
-    pairs = {}
-    without_truth = []
-    for name, path in predicted.items():
-        base, channel = split_channel(name)  # either side may carry the suffix of a first channel
-        others = [other for other in (f"{name}_0000", base if channel == 0 else "") if other not in predicted]
-        match = next((other for other in (name, *others) if other in true), None)
-        if match:
-            pairs[match] = (path, true[match])
-        else:
-            without_truth.append(path.name)
-    if not pairs or (without_truth and not is_one_truth):
-        names = format_list(without_truth)
-        raise InputError(f"{truth}: holds no true mask for {names}. A prediction and its truth share a name.")
-    return pairs, description, [name for name in true if is_folder and name not in pairs], without_truth
-
-
-def _find_images(truth: Path, cases: Collection[str], images: Path | None) -> dict[str, tuple[Path, ...]]:
-    """Return the image files of each case that has any, from `images` or else from the ground truth's data set."""
-    if images is None:
-        if is_table(truth) or (is_collection(truth) and (find_image_and_label_folders(truth) or _is_dataset(truth))):
-            with Faults().collect():
-                return {name: case.images for name, case in find_dataset(truth, Faults()).cases.items()}
-        labels = (truth if is_collection(truth) else container(truth).parent).absolute()
-        wanted = re.sub("^(labels|masks)", "images", labels.name.lower())
-        siblings = [path for path in subfolders(labels.parent) if path.name.lower() == wanted and path != labels]
-        if not siblings:
-            return {}
-        images = siblings[0]
-    if not is_collection(images):
-        return dict.fromkeys(cases, (images,)) if len(cases) == 1 else {}
-    found = index_by_stem(list_entries(images), [])
-    return {name: (found[key],) for name in cases for key in (f"{name}_0000", name) if key in found}
-
-
-def _find_slice_images(pairs: Mapping[str, tuple[Path, Path]], truth: Path) -> dict[Path, Path]:
-    """Return the image of each predicted or true mask that is a folder of 2D slices, if the data set has it."""
-    stacks = {path: name for name, pair in pairs.items() for path in pair if is_picture_stack(path)}
-    images = _find_images(truth, set(stacks.values()), None) if stacks else {}
-    lone = {path: pairs[name] for path, name in stacks.items() if name not in images}
-    unknown = [path for path in lone if any(not mask.is_dir() and read_label(mask).placed for mask in lone[path])]
-    if unknown:
-        log.warning(
-            "%s: no image lies beside these slice masks, so they are taken to run in the order of the volume's slices. "
-            "If they are for a DICOM series, which may run in another order, give its data folder as the truth.",
-            format_list(unknown),
-        )
-    return {path: images[name][0] for path, name in stacks.items() if name in images}
-
-
-def _find_true_masks(truth: Path, predicted: Collection[str], objects: bool) -> tuple[dict[str, Path], Description]:
-    """Return the true masks by case, and their description from any `dataset.json` in or beside their folder."""
-    folders = is_collection(truth) and not has_label_paths(truth / "cases.csv") and find_image_and_label_folders(truth)
-    if folders:
-        truth = folders[1]
-    elif is_table(truth) or (is_collection(truth) and _is_dataset(truth)):
-        dataset = find_dataset(truth, object_masks=objects)
-        masks = {name: case.label for name, case in dataset.cases.items()}
-        return masks, read_description(dataset.root).add_valid_masks(dataset.description.valid)
-    masks = list_labels(truth) if is_collection(truth) else {stem(truth): truth}
-    if stem(truth) in predicted and stem(truth) not in masks and is_stack(truth):
-        masks = {stem(truth): truth}
-    folder = truth if is_collection(truth) else container(truth).parent
-    folder = Path(os.path.abspath(folder))  # noqa: PTH100 (links stay unresolved)
-    description = read_description(folder if (folder / "dataset.json").exists() else folder.parent)
-    return masks, add_valid_masks(description, folder.parent, masks, strict=False)
-
-
-def _name_classes(description: Description, true: Collection[Path], predicted: Collection[Path]) -> Description:
-    """Return the description with the predictions' classes matched by name to any named ground-truth classes."""
-    errors = Faults()
-    description = number_named_classes(description, true, errors)
-    errors.refuse()
-    recorded = LabelRecord.read(container(next(iter(predicted))).parent).labels
-    if description.paint is None and not {*map(name_key, description.classes)}.isdisjoint(map(name_key, recorded)):
-        description = replace(description, predicted={name: (value,) for name, value in recorded.items()})
-    description = number_named_classes(description, predicted, errors)
-    errors.refuse()
-    if description.named:
-        named = (f"{name} is {value}" for name, value in description.named.items())
-        log.info("Classes by name: %s.", format_list(named, 8))
-    return description
-
-
-def _is_dataset(folder: Path) -> bool:
-    return not image_files(folder) and bool(
-        has_image_column(folder / "cases.csv") or read_description(folder).files or find_case_folders(folder)
-    )

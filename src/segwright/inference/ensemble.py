@@ -119,7 +119,7 @@ class Ensemble:
             return False
         if self.is_frugal:
             log.warning("%s has too little memory even for one window, so the CPU is used.", self.device)
-            self._move_to(CPU)
+            self.move_to(CPU)
         else:
             log.warning("%s ran out of memory, so it now gets fewer windows at a time, which is slower.", self.device)
             self.is_frugal = True
@@ -129,14 +129,15 @@ class Ensemble:
         """Move to the CPU from an Apple GPU that does not score a window of noise as the CPU does."""
         if self.device.type == "mps":
             noise = torch.randn(1, self.architecture.channels, *window, generator=torch.Generator().manual_seed(0))
-            self._move_to(confirm_device(self.device, lambda device: self._score_on(device, noise)))
+            self.move_to(confirm_device(self.device, lambda device: self._score_on(device, noise)))
 
     @torch.no_grad()
     def _score_on(self, device: torch.device, windows: Tensor) -> Tensor:
-        self._move_to(device)
+        self.move_to(device)
         return list_outputs(self.load(0)(channels_last(windows.to(device))))[0]
 
-    def _move_to(self, device: torch.device) -> None:
+    def move_to(self, device: torch.device) -> None:
+        """Run on another device from now on, in single precision."""
         self.device = device
         self.precision = "fp32"
         self.unload()

@@ -154,7 +154,8 @@ def _estimate_stage(model: Model, paths: Sequence[Path], options: Options) -> Me
     saved_maps = maps * max(math.prod(options.settings.per_axis("output_scale", len(shape)) or ()), 1)
 
     decoding = model.task.decoding_memory(voxels, resized, options)
-    components = 8 * voxels if model.preprocessor.finds_components or model.postprocessing else 0
+    finds_components = model.preprocessor.finds_components or model.postprocessing or model.has_volumes
+    components = 8 * voxels if finds_components else 0
     finishing = max(decoding.peak + DECODER_LIBRARY_BYTES if decoding.peak else 0, components)
     retained = image + 2 * voxels + 4 * resized * model.preprocessor.channels + maps + decoding.held
     if model.labels.overlap:

@@ -4,12 +4,14 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from segwright.arguments import check_arguments
 from segwright.data.labels.scheme import LabelScheme
 from segwright.engine.devices import is_out_of_memory
 from segwright.errors import InputError, format_shape
@@ -25,6 +27,7 @@ from segwright.inference.tta import list_transforms
 from segwright.networks.architecture import round_up_shape
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.volumes.box import Array, Box, Shape
+from segwright.volumes.formats.header import UnevenSlices, repeat_acquired_slices
 from segwright.volumes.volume import Volume
 
 _Result = TypeVar("_Result")
@@ -55,7 +58,10 @@ class Model:
     """For a cascade, the model whose mask is an additional input."""
     submodels: Sequence["Model"] = ()
     """An ensemble's models, if they cannot share windows. The other fields are then those of the first model."""
+    path: Path | None = None
+    """The run or the file that it was loaded from, if one path gives this model."""
 
+    @check_arguments
     def predict(
         self,
         image: Image = (),
@@ -66,7 +72,7 @@ class Model:
         repeats: int = 1,
         settings: Mapping[str, Any] | None = None,
     ) -> Any:
-        """Return the mask of a file, a volume, a SimpleITK or nibabel image, or a list with one for each channel.
+        """Return the mask of a file, array, volume, SimpleITK or nibabel image, or a list with one for each channel.
 
         It is a `Volume` on the image's grid, with the training labels' values or an id for each object. `tta` is
         `none`, `mirror` (over the axes mirrored in training), `auto`, which mirrors if that is fast (an nnU-Net
@@ -80,6 +86,7 @@ class Model:
         self.check_options(options)
         return self.task.result(self.predict_case(image if text is None else text, options))
 
+    @check_arguments
     def details(
         self,
         image: Image,
@@ -133,6 +140,9 @@ class Model:
         for step in self.postprocessing:
             assert prediction.mask
             step(np.asarray(prediction.mask.voxels)[0])
+        if prediction.mask and isinstance(image.volume.header, UnevenSlices):
+            mask = prediction.mask.holding(repeat_acquired_slices(prediction.mask.array, image.volume))
+            return replace(prediction, mask=mask)
         return prediction
 
     def predict_slabs(
@@ -213,6 +223,15 @@ class Model:
         submodels = [model.clone() for model in self.submodels]
         return replace(self, ensemble=replace(self.ensemble), first_stage=first_stage, submodels=submodels)
 
+    def on(self, device: torch.device) -> "Model":
+        """Return the model on another device, or itself if that is its own."""
+        if device == self.device:
+            return self
+        moved = self.clone()
+        for model in (moved, *moved.parts):
+            model.ensemble.move_to(device)
+        return moved
+
     @property
     def parts(self) -> list["Model"]:
         """The single-stage models that make up this model: itself and its first stage, or those of its submodels."""
@@ -231,6 +250,11 @@ class Model:
     @property
     def has_confidence(self) -> bool:
         return self.task.outputs.classes is not None
+
+    @property
+    def has_volumes(self) -> bool:
+        """Whether its masks are of classes in 3D, whose volumes `predict` tabulates."""
+        return self.task.outputs.classes is not None and self.preprocessor.takes_volumes
 
     def _preprocess(self, image: LoadedImage, options: Options) -> tuple[Tensor, InverseTransform]:
         if self.first_stage is None:

@@ -96,6 +96,8 @@ class Options:
     probabilities: bool = False
     uncertainty: bool = False
     confidence: bool = False
+    format: str | None = None
+    """The form in which masks are saved, if not in their image's."""
     settings: PredictionSettings = field(default_factory=PredictionSettings)
     budget: MemoryBudget = field(default_factory=MemoryBudget)
     on_progress: Callable[[float], None] = field(default=ignore_progress, compare=False)

@@ -23,14 +23,14 @@ from segwright.preprocessing.normalisation import Normalisation
 from segwright.preprocessing.pipeline import preprocess
 from segwright.preprocessing.robust import ImageMeasurements, measure_image
 from segwright.preprocessing.tiles import BoxReader, array_reader
-from segwright.storage.paths import PathLike
+from segwright.volumes.arrays import array_to_volume, is_array, to_volume
 from segwright.volumes.box import Shape
-from segwright.volumes.foreign import ForeignImage, bare_array_error, convert_image
+from segwright.volumes.foreign import bare_array_error
 from segwright.volumes.orientation import canonical_orientation
 from segwright.volumes.volume import Volume
 
-Image = PathLike | Volume | ForeignImage | Sequence[PathLike] | Sequence[Volume | ForeignImage]
-"""A file, a volume, a SimpleITK or nibabel image, or a list with one for each channel."""
+Image = Any
+"""A file, an array, a volume, a SimpleITK or nibabel image, or a list with one for each channel."""
 _MAX_SPACING_RATIO = 8
 
 
@@ -55,6 +55,8 @@ class Preprocessor:
     reading: ReadingRules
     trust_grid: bool
     takes_volumes: bool
+    takes_arrays: bool = False
+    """Whether its training images had no geometry either, so that a bare array cannot be turned or scaled wrongly."""
     channel_namings: Sequence[tuple[str, ...]] = ()
     """The lists of names by which files are put in the order of the channels."""
     finds_components: bool = False
@@ -77,12 +79,19 @@ class Preprocessor:
             paths = order_channel_files(list(map(Path, parts)), *self.channel_namings)
             warn_of_other_modalities([paths], self.channel_namings[0] if self.channel_namings else ())
             return self.read(paths)
-        volumes = list(map(_to_volume, parts))
+        volumes = [self._to_volume(part, self.channels if len(parts) == 1 else 1) for part in parts]
         if len(volumes) > 1:
             names = [part.get_filename() if hasattr(part, "get_filename") else None for part in parts]
             order = find_file_order([Path(name or "image") for name in names], *self.channel_namings)
             volumes = [volumes[index] for index in order]
         return LoadedImage(join_volumes(volumes, self.channels, self.reading, trust_grid=self.trust_grid), "The volume")
+
+    def _to_volume(self, image: object, channels: int) -> Volume:
+        if not is_array(image):
+            return to_volume(image, "The image")
+        if not self.takes_arrays:
+            raise bare_array_error(image)
+        return array_to_volume(image, "The array", len(self.spacing), channels)
 
     def read(self, paths: Sequence[Path]) -> LoadedImage:
         """Read one case's files, which are in the order of the channels."""
@@ -122,6 +131,7 @@ class PlanPreprocessor(Preprocessor):
         self.reading = data.reading
         self.trust_grid = plan.trust_grid
         self.takes_volumes = data.dims == 3
+        self.takes_arrays = data.unit != "mm"
         self.channel_namings = _list_channel_namings(data)
         self.finds_components = plan.preprocessing == "nnunet" and any(rule.masked for rule in plan.normalisation)
         self.target = plan.target
@@ -182,10 +192,3 @@ def _list_channel_namings(data: DataProfile) -> list[tuple[str, ...]]:
     else:  # the name of a single multi-channel file is not a channel name
         namings = [data.channels, file_names if len(file_names) > 1 else ()]
     return [names for names in namings if not all(map(str.isdecimal, names))]
-
-
-def _to_volume(image: object) -> Volume:
-    volume = convert_image(image) or image
-    if not isinstance(volume, Volume):
-        raise bare_array_error(image)
-    return volume

@@ -172,7 +172,11 @@ class TaskPrediction:
             return record
         # For objects and overlapping masks, `labels.ignore` is an internal value, not the user's.
         ignore = labels.ignore if self.plan.ignore is None else self.plan.ignore
-        reading = {"threshold": self.plan.threshold, "trust_grid": self.plan.trust_grid}
+        reading = {
+            "threshold": self.plan.threshold,
+            "trust_grid": self.plan.trust_grid,
+            "structures": self.plan.structures,
+        }
         return record.model_copy(update={"ignore": ignore, "spacing": self.plan.spacing or (), **reading})
 
     def decoding_memory(self, voxels: int, network_voxels: int, options: Options) -> DecodingMemory:

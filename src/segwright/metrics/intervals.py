@@ -12,7 +12,7 @@ Measures = dict[str | tuple[str, str], Array]
 """A value for each bootstrap sample, by the measure's key, or for a measure of one class by (class, key)."""
 MIN_INTERVAL_CASES = 5  # with fewer, an interval or a correlation would only mislead
 _MIN_CASES_TO_COMPARE = 6  # with five, even a win in every case happens by chance once in sixteen times
-_SAMPLES = 2000
+BOOTSTRAP_SAMPLES = 2000
 _BATCHES = 10  # for measures other than means, which cost more time and memory
 _SAMPLES_PER_BATCH = 50
 
@@ -28,21 +28,23 @@ def percentile_interval(samples: Array) -> Interval:
     return np.percentile(finite, [2.5, 97.5]).tolist() if len(finite) else None
 
 
-def bootstrap(scores: Array) -> tuple[list[Interval], Interval]:
+def bootstrap(scores: Array, patients: Sequence[str] = ()) -> tuple[list[Interval], Interval]:
     """Return a 95% interval for each column's mean, and for the mean of the means. Too few cases give None.
 
-    `scores` has a row for each case, with NaN where it has no score.
+    `scores` has a row for each case, with NaN where it has no score. A patient's cases are resampled together.
     """
     finite = np.isfinite(scores)
-    weights = _sample_weights(np.random.default_rng(0), len(scores), _SAMPLES)
+    numbers: dict[object, int] = {}
+    groups = np.array([numbers.setdefault(patient, len(numbers)) for patient in patients or range(len(scores))])
+    weights = _sample_weights(np.random.default_rng(0), len(numbers), BOOTSTRAP_SAMPLES)[:, groups]
     with np.errstate(invalid="ignore"):  # a sample may contain no case of a class
         means = (weights @ np.where(finite, scores, 0)) / (weights @ finite)
         overall = np.nansum(means, 1) / np.isfinite(means).sum(1)
 
-    def interval(samples: Array, cases: int) -> Interval:
-        return percentile_interval(samples) if cases >= MIN_INTERVAL_CASES else None
+    def interval(samples: Array, is_scored: Array) -> Interval:
+        return percentile_interval(samples) if len(set(groups[is_scored])) >= MIN_INTERVAL_CASES else None
 
-    return list(map(interval, means.T, finite.sum(0))), interval(overall, finite.any(1).sum())
+    return list(map(interval, means.T, finite.T)), interval(overall, finite.sum(1) > 0)
 
 
 def resample(measure: Callable[[Sequence[Any], Array], Measures], cases: Sequence[Any]) -> Measures:

@@ -46,6 +46,21 @@ class Contingency:
         matched = self.matches(threshold)
         return matched / (sum(self.counts) - matched) if sum(self.counts) else None
 
+    def panoptic_quality(self) -> float | None:
+        """Return the summed IoU of the matches above 0.5, over TP + (FP + FN) / 2 (Kirillov et al. 2019)."""
+        return float(2 * self.iou[self.iou > 0.5].sum() / sum(self.counts)) if sum(self.counts) else None
+
+    def aggregated_jaccard(self) -> float | None:
+        """Return AJI (Kumar et al. 2017): each true object with its best match, and all unused ones in the union."""
+        if not sum(self.counts):
+            return None
+        rows = np.argsort(-self.iou, kind="stable")[: np.count_nonzero(self.iou)]
+        best = rows[np.unique(self.true[rows], return_index=True)[1]]
+        shared = self.voxels[best].sum()
+        unused = np.delete(self.predicted_sizes, [0, *self.predicted[best]]).sum()
+        union = self.true_sizes[1:].sum() + self.predicted_sizes[self.predicted[best]].sum() - shared + unused
+        return float(shared / union)
+
     def average_precision(self, threshold: float = 0.75) -> float | None:
         """Return COCO's average precision. Masks carry no confidence, so objects are ranked by size."""
         if not self.counts[0]:

@@ -80,6 +80,7 @@ def compute_fingerprint(
         unit="mm" if spacing else "voxel",
         assumed_spacing=tuple(spacing or reader.reading.aspect or [1.0] * len(cases[0].shape)),
         reading=reader.reading,
+        colours=dataset.description.colours,
     )
     values = {**survey.unread, **{facts.case: facts.values for facts in cases}}
     _check_annotated_classes(dataset, data.labels, values)

@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, TypeAdapter,
 from segwright.config import Axis, Config, UnitInterval
 from segwright.data.images.rules import VERSION_1_RULES, ReadingRules
 from segwright.data.labels.scheme import LabelScheme
+from segwright.data.labels.selection import Selection
 from segwright.data.splits.chunks import Chunks
 from segwright.engine.hardware import Precision
 from segwright.engine.optimizers import OptimizerConfig
@@ -51,6 +52,8 @@ class DataProfile(Config):
     reading: ReadingRules = VERSION_1_RULES
     provenance: TrainingImages | None = None
     typical: TypicalCase | None = None
+    colours: dict[str, str] = Field(default_factory=dict)
+    """Each class's colour in the training labels, if they were DICOM objects."""
 
     @property
     def dims(self) -> int:
@@ -75,6 +78,7 @@ class Plan(Config):
     threshold: float | None = None
     trust_grid: bool = False
     ignore: int | None = None
+    structures: Selection = ()
     overlap: bool = False
     partial_labels: bool = False
     chunks: Chunks = Field(default_factory=Chunks)
@@ -191,6 +195,7 @@ class Plan(Config):
             "preset": self.preset or self.preprocessing == "nnunet",
             "target": self.target,
             "ignore": self.ignore is not None,
+            "structures": self.structures,
             "chunks": self.chunks.enabled,
             "sections": self.sections.enabled,
             "custom.loss": self.custom.loss,

@@ -33,8 +33,8 @@ class TaskPlanning:
     settings: ClassVar[type[Config]] = Config
     """The task-specific settings. Each field, which may itself be a `Config`, becomes an attribute of the plan."""
     shared_settings: ClassVar[set[str]] = {"chunks", "deep_supervision", "transformer", "search", "cells"}
-    """The optional settings that this task supports, out of `preset`, `target`, `ignore`, `chunks`, `sections`,
-    `custom.loss`, `deep_supervision`, `transformer`, `search` and `cells`. All tasks support the other settings."""
+    """The optional settings that this task supports, out of `preset`, `target`, `ignore`, `structures`, `chunks`,
+    `sections`, `custom.loss`, `deep_supervision`, `transformer`, `search` and `cells`. All support the others."""
     ensemble_settings: ClassVar[tuple[str, ...]] = ()
     """The settings or sections copied from the first fold to the others, so that the folds can be ensembled."""
     whole_images: ClassVar[bool] = False

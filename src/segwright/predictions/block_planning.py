@@ -83,6 +83,7 @@ def _check_blocks(request: Request, paths: Sequence[Path]) -> None:
     keeps_largest = not all(isinstance(step, StrayRemoval) for step in model.postprocessing)  # blocks keep the strays
     for feature, is_requested in (
         ("--uncertainty", options.uncertainty),
+        ("--format", options.format),
         ("--confidence", options.confidence),
         ("--overlays", request.draw_overlay),
         ("output_scale", set(options.settings.output_scale or ()) - {1}),

@@ -21,12 +21,20 @@ from segwright.inference.preprocessor import LoadedImage
 from segwright.logs import log
 from segwright.planning.distribution.image_warnings import pool_warnings
 from segwright.predictions.block_planning import needs_blocks
+from segwright.predictions.class_volumes import list_volume_columns, measure_classes
 from segwright.predictions.destinations import Destination, require_distinct
 from segwright.predictions.in_blocks import predict_in_blocks
 from segwright.predictions.overwriting import OutputFolder, find_corrected_cases, require_overwrite
 from segwright.predictions.placement import require_safe_folder
 from segwright.predictions.request import Request
-from segwright.predictions.tables import format_rows, read_rows, write_confidence_table, write_result_table
+from segwright.predictions.tables import (
+    Row,
+    format_rows,
+    read_rows,
+    write_confidence_table,
+    write_result_table,
+    write_volume_table,
+)
 from segwright.reports.drawing import save_picture
 from segwright.reports.progress import show_progress
 from segwright.reports.tables import escape_formula
@@ -96,6 +104,7 @@ class Workload:
         self._options = request.options
         self._stop_event = Event()
         self._summaries: dict[str, Prediction] = {}
+        self._volumes: dict[str, list[Row]] = {}
         self._read_earlier_rows = cache(read_rows)
         self.whole: list[str] = []
         self.jobs: dict[str, BlockJob] = {}
@@ -158,6 +167,9 @@ class Workload:
             origin = request.origin(*self._summaries)
             write_result_table(request.out, request.model, self._summaries, origin)
             write_confidence_table(request.out, self._summaries, origin)
+            if self._volumes:
+                rows = [row for case in self._summaries for row in self._volumes[case]]
+                write_volume_table(request.out, list_volume_columns(request.model), rows, origin)
             self.written.update(self._summaries)
 
     def _predict_whole_cases(self) -> None:
@@ -219,6 +231,8 @@ class Workload:
                 require_replaceable(destination.overlay)
                 with write_with_origin(destination.overlay, origin) as aside:
                     save_picture(aside, request.draw_overlay(image, prediction))
+            if prediction.mask and request.model.has_volumes:
+                self._volumes[case] = measure_classes(case, image, prediction.mask, request.model)
             self._summaries[case] = Prediction(values=prediction.values, confidence=prediction.confidence)
         except InputError as error:
             request.faults.append(str(error))

@@ -1,14 +1,15 @@
 """Choose the output paths of each case's results, and write the results."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 from segwright.errors import InputError
 from segwright.inference.options import UNCERTAINTY_MAPS, Options, list_task_types
 from segwright.inference.prediction import Prediction, encode_map
 from segwright.inference.task import TaskPrediction
-from segwright.predictions.tables import CONFIDENCE_TABLE, write_rows
+from segwright.predictions.mask_formats import find_extension, save_in_format
+from segwright.predictions.tables import CONFIDENCE_TABLE, VOLUME_TABLE, write_rows
 from segwright.storage.origins import Origin, delete
 from segwright.volumes.formats import mask_extension
 from segwright.volumes.saving import require_replaceable, save_result
@@ -26,8 +27,11 @@ class Destination:
     ) -> None:
         self._task = task
         self._options = options
+        self._image = image
         values = [0] if task.labels.in_colour else task.labels.values
         suffix = mask_extension(image, _VOLUME_ONLY if task.labels.overlap else values) if task.writes_masks else None
+        if options.format:
+            suffix = find_extension(options.format, image)
         self.mask = None if suffix is None else out / (case + suffix)
         maps = list(task.maps)
         if options.probabilities:
@@ -47,7 +51,9 @@ class Destination:
 
     def write(self, prediction: Prediction, origin: Origin) -> None:
         """Write the mask, the maps and the per-case table. A mask with too many ids for a PNG becomes a TIFF."""
-        if self.mask and prediction.mask:
+        if self.mask and prediction.mask and self._options.format:
+            save_in_format(self._options.format, prediction.mask, self._image, self._task, self.mask, origin)
+        elif self.mask and prediction.mask:
             mask = self._task.encode_mask(prediction.mask)
             planned = self.mask
             if planned.suffix.lower() == ".png" and mask.voxels.dtype.itemsize > 2:
@@ -64,7 +70,7 @@ class Destination:
 
 def list_table_names() -> list[str]:
     """Return the name of every multi-case table that a prediction of any task can write."""
-    return [*dict.fromkeys(task.table for task in list_task_types() if task.table), CONFIDENCE_TABLE]
+    return [*dict.fromkeys(task.table for task in list_task_types() if task.table), CONFIDENCE_TABLE, VOLUME_TABLE]
 
 
 def list_map_folders() -> list[str]:
@@ -77,8 +83,11 @@ def list_result_folders() -> list[str]:
     return [*list_map_folders(), OVERLAYS, *filter(None, (task.case_table_folder for task in list_task_types()))]
 
 
-def require_distinct(destinations: Iterable[Destination]) -> None:
-    """Refuse names that differ only in their letter case, on a case-insensitive system."""
+def require_distinct(destinations: Collection[Destination]) -> None:
+    """Refuse a case's folder that is named like another result, or names that this system would take for one."""
+    for mask in filter(None, (destination.mask for destination in destinations)):
+        if mask.name.casefold() in (*list_result_folders(), *list_table_names()):
+            raise InputError(f"{mask}: is the name of other results. Rename that case.")
     if not _IGNORES_CASE:
         return
     spellings: dict[str, Path] = {}

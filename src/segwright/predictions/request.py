@@ -21,8 +21,9 @@ from segwright.inference.options import Options
 from segwright.inference.prediction import Prediction
 from segwright.inference.preprocessor import LoadedImage, PlanPreprocessor
 from segwright.planning.checksums import Checksums
+from segwright.predictions.class_volumes import list_volume_columns
 from segwright.predictions.earlier_results import CHANNELS_FILE, IMAGE_LIST
-from segwright.predictions.tables import CONFIDENCE_HEADER, CONFIDENCE_TABLE
+from segwright.predictions.tables import CONFIDENCE_HEADER, CONFIDENCE_TABLE, VOLUME_TABLE
 from segwright.storage.digests import data_digest, input_digest
 from segwright.storage.origins import Origin
 from segwright.texts.model import TextPreprocessor
@@ -150,6 +151,8 @@ class Request:
         tables = {self.out / task.table: ["case", *task.columns]} if task.table else {}
         if self.options.confidence:
             tables[self.out / CONFIDENCE_TABLE] = CONFIDENCE_HEADER
+        if self.model.has_volumes:
+            tables[self.out / VOLUME_TABLE] = list_volume_columns(self.model)
         return tables
 
     @cached_property
@@ -205,8 +208,10 @@ def _find_cases(model: Model, paths: Sequence[Path], out: Path, faults: Faults, 
     paths = [path for path in paths if path not in roots]
     groups = [[path] for path in paths] if is_numbered and channels == 1 else [paths]  # names may repeat
     found: _FoundCases = []
+    namings = model.preprocessor.channel_namings
+    if channels == 1 and model.preprocessor.normalisation[0].air is not None:
+        namings = [*(namings or [("0",)]), ("CT",)]  # by which an archive's series are chosen
     for group in groups:
-        namings = model.preprocessor.channel_namings
         found += group_inputs(group, channels, faults, volumes=volumes, out=out, namings=namings).items()
     for root in roots:
         cases, _ = list_class_folders(root, faults)

@@ -29,6 +29,7 @@ Row = list[str]
 INDEX_NAME = "predicted.json"
 CONFIDENCE_TABLE = "confidence.csv"
 CONFIDENCE_HEADER = ["case", "confidence"]
+VOLUME_TABLE = "volumes.csv"
 _INDEX_FORMAT = 1
 
 
@@ -70,6 +71,12 @@ def write_confidence_table(out: Path, predictions: Mapping[str, Prediction], ori
     if rows:
         path = out / CONFIDENCE_TABLE
         _add_rows(path, CONFIDENCE_HEADER, rows, origin, lambda row: (float(row[1]), row[0]), "utf-8-sig")
+
+
+def write_volume_table(out: Path, header: Row, rows: Sequence[Row], origin: Origin) -> None:
+    """Add the cases' rows to the table of their classes' volumes."""
+    if rows:
+        _add_rows(out / VOLUME_TABLE, header, rows, origin, lambda row: row[0], "utf-8-sig")
 
 
 def format_rows(task: TaskPrediction, case: str, prediction: Prediction) -> list[Row]:

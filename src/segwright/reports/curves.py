@@ -44,7 +44,7 @@ def chart(title: str, lines: Mapping[str, Points], colours: Mapping[str, str] | 
         return None
     all_points = np.concatenate(list(lines.values()))
     last_step = all_points[:, 0].max()
-    y_ticks = _ticks(all_points[:, 1].min(), all_points[:, 1].max())
+    y_ticks = find_ticks(all_points[:, 1].min(), all_points[:, 1].max())
 
     def x(step: float) -> float:
         return round(WIDTH * step / last_step, 1)
@@ -56,7 +56,7 @@ def chart(title: str, lines: Mapping[str, Points], colours: Mapping[str, str] | 
     for (name, points), colour in zip(lines.items(), cycle(_LINE_COLOURS), strict=False):
         text = " ".join(f"{x(step)},{y(value)}" for step, value in [points[0], *points])  # a lone point shows as a dot
         svg_lines.append((name, (colours or {}).get(name, colour), text))
-    x_ticks = [(x(step), f"{step:,.0f}") for step in _ticks(0, last_step) if step <= last_step and step % 1 == 0]
+    x_ticks = [(x(step), f"{step:,.0f}") for step in find_ticks(0, last_step) if step <= last_step and step % 1 == 0]
     return Chart(title, svg_lines, x_ticks, [(y(level), f"{level + 0:.4g}") for level in y_ticks])
 
 
@@ -66,7 +66,7 @@ def _look_up(value: Any, keys: Sequence[str]) -> Any:
     return value
 
 
-def _ticks(low: float, high: float) -> list[float]:
+def find_ticks(low: float, high: float) -> list[float]:
     """Return round numbers that span the range."""
     min_gap = (high - low if high - low > 1e-3 * abs(high) else abs(high) or 1) / 4
     gap = min(gap for gap in 10.0 ** math.floor(math.log10(min_gap)) * np.array([1, 2, 5, 10]) if gap >= min_gap)

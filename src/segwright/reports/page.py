@@ -103,10 +103,15 @@ def write_page(path: Path, page: Page) -> None:
     """Write the page, unless the file is up to date. Reports get shared, so warnings and facts lose any folders."""
     facts = {name: strip_folders(text) for name, text in page.facts.items()}
     page = replace(page, warnings=list(map(strip_folders, page.warnings)), facts=facts)
-    html = _TEMPLATES.get_template("page.html").render(page=page)
+    html = render_template("page.html", page=page)
     html = html.encode(errors="replace").decode()  # a file name may not be valid Unicode
     if _read(path) != html:
         write_text(path, html)
+
+
+def render_template(name: str, **values: object) -> str:
+    """Return one of the assets, filled in. All text is escaped."""
+    return _TEMPLATES.get_template(name).render(**values)
 
 
 def is_private(path: Path) -> bool:

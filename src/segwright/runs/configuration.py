@@ -55,8 +55,6 @@ def _read_sources(
     config: Configs, settings: Mapping[str, Any] | None, known: Fields | None
 ) -> tuple[tuple[Path, ...], Settings, Settings, Keys]:
     """Return the files' paths, Segwright's validated settings from the files and from `settings`, and PyTC's keys."""
-    if isinstance(config, Mapping):
-        raise InputError("config is the path of a file. Give a dictionary to settings instead.")
     paths = parse_paths(config) if config else ()
     native: Settings = {}
     keys = Keys()

@@ -68,6 +68,8 @@ class ValidationCases:
         destination.case_table = None
         destination.write(prediction, Origin())
         scores = self.evaluator.score_case(self.evaluator.convert_prediction(prediction), truth, self.rules(name))
+        if name in self.run.record.patients:
+            scores["patient"] = self.run.record.patients[name]
         return scores if prediction.confidence is None else scores | {"confidence": prediction.confidence}
 
     def load_pair(self, name: str) -> Pair | None:

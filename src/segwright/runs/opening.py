@@ -11,7 +11,8 @@ from segwright.data.case import Case, Dataset
 from segwright.data.images.channel_files import order_files_of_cases
 from segwright.data.images.stacks import check_stacks
 from segwright.data.labels.files import OverlapFound, enable_overlap
-from segwright.data.layouts.datasets import find_dataset
+from segwright.data.labels.missing import infer_drawn_classes
+from segwright.data.layouts.datasets import apply_drawn_classes, find_dataset
 from segwright.data.layouts.merging import merge_datasets
 from segwright.data.reader import CaseReader, check_headers
 from segwright.data.splits.chunks import Chunks, cut_into_chunks, is_large
@@ -21,6 +22,7 @@ from segwright.data.task_guess import guess_from_files, guess_from_masks
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError
 from segwright.interop.pytc.files import DatasetFiles
+from segwright.logs import log
 from segwright.planning.checksums import Checksums
 from segwright.planning.plan import DataProfile
 from segwright.planning.settings import Settings, expand_axes
@@ -83,6 +85,8 @@ def open_source(
         faults = Faults()
         opened = open_data(job.data, settings, faults, job.config.files, resumed=record.data if record else None)
         faults.refuse()
+        for error in opened.dataset.left_out:
+            log.warning("%s Its case is left out.", error)
         if patients is None:
             dataset = group_by_patient(opened.dataset, job.data[0])
         else:
@@ -157,8 +161,18 @@ def _find_masks(
     task = settings.get("task")
     are_objects = bool(task and find_labels(task).numbers_objects)
     learnt = [structure.name for structure in resumed.labels.structures] if resumed else []
-    find = partial(find_dataset, faults=faults, object_masks=are_objects or not task, learnt=learnt)
+    selection = settings.get("structures", ())
+    is_soft = settings.get("soft_labels", False)
+    is_binary = is_soft or settings.get("threshold") is not None
+    if selection and (is_binary or are_objects or files or len(data) > 1):
+        raise InputError("structures is for the named classes of one data set, without a threshold. Leave it out.")
+    find = partial(
+        find_dataset, faults=faults, object_masks=are_objects or not task, learnt=learnt, selection=selection
+    )
     parts = [files.dataset(path) if files else find(path) for path in data]
+    is_complete = is_binary or are_objects or settings.get("partial_labels") is False
+    if not is_complete and not (resumed and resumed.reading.version == 1):  # that took all that is missing as absent
+        parts = [_decide_on_missing_structures(part, faults) for part in parts]
     for key in ("threshold", "ignore", "overlap"):
         if len(parts) > 1 and settings.get(key) not in (None, False):
             raise InputError(
@@ -170,8 +184,7 @@ def _find_masks(
     description = dataset.description
     ignore = settings.get("ignore")
     if ignore is not None:
-        classes = {name: values for name, values in description.classes.items() if values != (ignore,)}
-        description = replace(description, ignore=ignore, classes=classes)
+        description = description.ignoring(ignore)
     overlap = settings.get("overlap")
     if are_objects and (overlap or description.paint):
         raise InputError("Objects cannot overlap, or form regions. Give labels with one id for each object.")
@@ -179,13 +192,18 @@ def _find_masks(
         description = enable_overlap(description)
     elif are_objects or overlap is False:
         description = replace(description, overlap=False)
-    is_soft = settings.get("soft_labels", False)
-    is_binary = is_soft or settings.get("threshold") is not None
     if is_binary:
         description = replace(description.merge_classes(), soft=is_soft)
-    if is_binary or are_objects or settings.get("partial_labels") is False:
+    if is_complete:
         dataset = _treat_as_fully_annotated(dataset)
     return replace(dataset, description=description)
+
+
+def _decide_on_missing_structures(dataset: Dataset, faults: Faults) -> Dataset:
+    with faults.collect():
+        labels = {name: case.label for name, case in dataset.cases.items()}
+        return apply_drawn_classes(replace(dataset, description=infer_drawn_classes(dataset.description, labels)))
+    return dataset
 
 
 def _treat_as_fully_annotated(dataset: Dataset) -> Dataset:

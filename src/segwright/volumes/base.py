@@ -72,6 +72,8 @@ class BaseVolume:
     """The format-specific metadata that is needed to write another file on the same grid."""
 
     def __post_init__(self) -> None:
+        if not hasattr(self.voxels, "shape") or np.asarray(self.affine).dtype.kind not in "uif":
+            raise InputError("A volume takes an array with its channels first, and an affine of 4 x 4 numbers.")
         affine = np.array(self.affine, dtype=np.float64)
         if len(self.voxels.shape) not in (3, 4) or 0 in self.voxels.shape:
             raise InputError(f"A volume has a channel axis and 2 or 3 spatial axes, not shape {self.voxels.shape}.")
@@ -82,10 +84,10 @@ class BaseVolume:
     @classmethod
     def from_spacing(cls, array: Voxels, spacing: Sequence[float] | None = None) -> Self:
         """Return the volume of an array with axes (channel, [z,] y, x), whose `spacing` is in mm along ([z,] y, x)."""
-        dims = len(array.shape) - 1
-        if dims not in (2, 3) or (spacing is not None and len(spacing) != dims):
+        dims = len(getattr(array, "shape", ())) - 1
+        if dims not in (2, 3) or (spacing is not None and np.shape(spacing) != (dims,)):
             remedy = "the array needs a channel axis first, then 2 or 3 spatial axes, and the spacing a number for each"
-            raise InputError(f"Shape {array.shape} and spacing {spacing} do not fit: {remedy}.")
+            raise InputError(f"Shape {np.shape(array)} and spacing {spacing} do not fit: {remedy}.")
         affine = np.eye(4)
         affine[:dims, :dims] = np.diag(np.ones(dims) if spacing is None else spacing)[::-1]
         return cls(array, affine, unit="voxel" if spacing is None else "mm", placed=False, order="zyx")

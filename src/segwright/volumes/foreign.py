@@ -3,7 +3,7 @@
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -15,23 +15,12 @@ from segwright.volumes.volume import Volume
 _KEYS_OF_PLACED_FILES = {"qform_code", "ITK_InputFilterName", "0020|0037"}
 
 
-class _SimpleItkImage(Protocol):
-    def GetDirection(self) -> Any: ...
-
-
-class _NibabelImage(Protocol):
-    @property
-    def dataobj(self) -> Any: ...
-
-
-ForeignImage = _SimpleItkImage | _NibabelImage
-
-
 def bare_array_error(image: object) -> InputError:
     """Return the error for an image without geometry. Its advice must not lead to a rotated or mirrored scan."""
     return InputError(
-        f"A bare {type(image).__name__} has no axis order, orientation or voxel size. Give a path, or the SimpleITK or "
-        "nibabel image itself. For a scan's array from SimpleITK, make it an image again, with sitk.GetImageFromArray "
+        f"A bare {type(image).__name__} has no axis order, orientation or voxel size, which this model needs. Give a "
+        "path, or the SimpleITK or nibabel image itself. "
+        "For a scan's array from SimpleITK, make it an image again, with sitk.GetImageFromArray "
         "and CopyInformation; for one from nibabel, give segwright.Volume(array[None], image.affine). Only for a "
         "picture or a microscopy stack, with no orientation: segwright.Volume.from_spacing(array[None], (z, y, x))."
     )

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from segwright.errors import InputError
 from segwright.volumes.formats import read_file
 from segwright.volumes.volume import Volume
 
@@ -12,6 +13,8 @@ def read(path: str | os.PathLike[str]) -> Volume:
 
     The path is a file, a folder of slices, a DICOM series, a Zarr, or an array inside a file: `cells.h5/raw`.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"read takes a path, not a {type(path).__name__}.")
     return Volume.from_base(read_file(Path(path)))
 
 

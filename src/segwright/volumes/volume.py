@@ -3,8 +3,14 @@
 import os
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from segwright.arguments import check_arguments
+from segwright.volumes import conversion
 from segwright.volumes.base import BaseVolume
+from segwright.volumes.box import Array
 from segwright.volumes.saving import save_for_user
 
 
@@ -16,6 +22,19 @@ class Volume(BaseVolume):
         """Return a `Volume` with the voxels and geometry of a `BaseVolume`."""
         return Volume(**{field.name: getattr(base, field.name) for field in fields(base)})
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """Return the voxels for `np.asarray`, without the channel axis if there is one channel."""
+        return np.array(self.array[0] if self.channels == 1 else self.array, dtype, copy=copy)
+
+    def to_nibabel(self) -> Any:
+        """Return the volume as a `nibabel.Nifti1Image`."""
+        return conversion.to_nibabel(self)
+
+    def to_simpleitk(self) -> Any:
+        """Return the volume as a `SimpleITK.Image`."""
+        return conversion.to_simpleitk(self)
+
+    @check_arguments
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the volume in the format that the path's extension specifies."""
         save_for_user(self, Path(path))

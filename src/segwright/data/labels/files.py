@@ -1,4 +1,4 @@
-"""Read a mask of any kind as one label: values, a channel or a file for each class, or Slicer's segments."""
+"""Read a mask of any kind as one label: values, a channel or a file for each class, segments or contours."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -14,6 +14,7 @@ from segwright.data.labels.named_masks import list_mask_files, name_class_files,
 from segwright.data.labels.values import (
     THRESHOLD_REMEDY,
     decode_mask,
+    map_values,
     palette_values,
     read_mask,
     smallest_type,
@@ -24,6 +25,7 @@ from segwright.logs import log
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats.names import format_name
 from segwright.volumes.reading import read, read_label
+from segwright.volumes.structure_sets import draw_structures, is_structure_set, read_structure_set
 from segwright.volumes.volume import Volume
 
 BINARY_VALUES = frozenset({1, 255, 65535})  # what programs write for "true" in a binary mask
@@ -35,7 +37,12 @@ _MIN_FRAME_DICE = 0.5
 
 
 def read_label_header(path: Path, image: Volume | None = None) -> Volume:
-    """Return the label's header. For a 2D `image`, a folder of numbered 2D files is read as masks, not slices."""
+    """Return the label's header. For a 2D `image`, a folder of numbered 2D files is read as masks, not slices.
+
+    An RTSTRUCT or a DICOM-SEG has the header of the `image` that it is drawn on.
+    """
+    if image and is_structure_set(path):
+        return image
     files = list_mask_files(path, even_slices=image is not None and len(image.shape) == 2)
     return read(files[0]) if files else read_label(path)
 
@@ -64,18 +71,25 @@ def _read_values(path: Path, description: Description, threshold: float | None, 
     if files:
         grid = enclosing_grid([read(file) for file in files])
         masks = _read_mask_files(files, grid, description, threshold, remedy)
+    elif is_structure_set(path):
+        grid = read(description.grids.get(path, path))
+        masks = _draw_structure_set(path, grid, description)
     elif read_class_names(path):
         grid = read(path)
         masks = _read_segments(path, grid, description)
     else:
         grid = read_label(path).cropped(box)
         if grid.channels > 1 and not getattr(grid.header, "in_colour", grid.looks_like_colours):
+            if description.renumbered is not None:
+                raise InputError(f"{path}: has a channel for each class, so structures cannot select among them.")
             masks = _read_channels(path, grid, description, threshold)
         else:
             palette = getattr(grid.header, "palette", None)
             if description.by_colour and palette is not None:
                 grid = grid.holding(palette_values(palette).take(grid.array, mode="clip"))
             grid = decode_mask(grid, path, threshold, description.ignore, remedy)
+            if description.renumbered is not None:
+                grid = grid.holding(_select_values(grid.array, description.renumbered))
             if not description.overlap:
                 return grid if threshold is not None else _unify_foreground(grid, description, path)
             masks = ((value, grid.array[0] == value) for value in unique_values(grid.array))
@@ -84,7 +98,19 @@ def _read_values(path: Path, description: Description, threshold: float | None, 
     join = _join_as_bits if description.overlap else _join_as_values
     joined = join(path, ((value, mask) for value, mask in masks if value), description, grid.shape)
     label = grid.holding(joined.astype(smallest_type(int(joined.min()), int(joined.max())))[None])
-    return label.cropped(box) if description.object_masks else label
+    return label.cropped(box) if description.object_masks or is_structure_set(path) else label
+
+
+def _select_values(mask: Array, renumbered: dict[int, int]) -> Array:
+    table = {value: renumbered.get(value, 0) for value in unique_values(mask)}
+    return map_values(mask, table, smallest_type(min(table.values()), max(table.values())))
+
+
+def _draw_structure_set(path: Path, grid: Volume, description: Description) -> _Masks:
+    structures = read_structure_set(path).structures
+    values = {number: description.named[spelling_key(each.name)] for number, each in structures.items()}
+    values = {number: value for number, value in values.items() if value}
+    return zip(values.values(), draw_structures(path, values, grid), strict=True)
 
 
 def _unify_foreground(label: Volume, description: Description, path: Path) -> Volume:
@@ -112,6 +138,8 @@ def _read_mask_files(
 ) -> _Masks:
     ids = (value for value in count(1) if value != description.ignore)
     for file, name in name_class_files(files).items():
+        if description.named.get(spelling_key(name)) == 0:
+            continue
         mask = paste_on_grid(read_mask(file, threshold=threshold, remedy=remedy), grid)
         mask = match_grid(mask, grid, (file, files[0]), trust_grid="")
         values = set(unique_values(mask.array)) - {0}

@@ -1,4 +1,4 @@
-"""Read the names in a folder of masks or a Slicer segmentation, and number them as classes or detect objects."""
+"""Read the names in a folder of masks or a file of structures, and number them as classes or detect objects."""
 
 import re
 from collections import defaultdict
@@ -10,6 +10,8 @@ from pathlib import Path
 
 from segwright.data.description import Description, name_key, spelling_key
 from segwright.data.images.stacks import is_stack
+from segwright.data.labels.anatomy import side_key
+from segwright.data.labels.selection import check_selection, select_classes
 from segwright.data.labels.values import read_mask
 from segwright.data.naming import natural_sort_key, strip_case_name
 from segwright.errors import Faults, InputError, format_list
@@ -18,22 +20,65 @@ from segwright.volumes.formats.names import file_extension, image_files, innermo
 from segwright.volumes.ids import count_voxels, label_components
 from segwright.volumes.orientation import count_dims
 from segwright.volumes.reading import read
+from segwright.volumes.structure_sets import is_structure_set, read_structure_set
 
 _NRRD_EXTENSIONS = (".nrrd", ".nhdr")
 _RANDOM_NAME = re.compile(r"(?=.*\d)[0-9a-f-]{8,}|(?=(.*\d[a-z]){2})[0-9a-z]{8,}", re.IGNORECASE)
 _NUMBERED_NAME = re.compile(r"(\D*)(\d+)")
 _OBJECT_WORD = re.compile(r".*(object|obj|instance|inst|cell|nucleus|nuclei|neuron|lesion|nodule|particle)s?(mask)?")
 _GENERIC_WORD = re.compile(r"|masks?|roi")
+_BIDS_STRUCTURE = re.compile(r"sub-.*_label-([^_]+)")
 _CLASS_WORD = re.compile(r".*(class|label|channel)s?")
 
 
+def name_classes(
+    description: Description,
+    labels: Collection[Path],
+    faults: Faults,
+    learnt: Collection[str] = (),
+    selection: Sequence[str] = (),
+) -> Description:
+    """Return the description with the classes in the `selection`, or else with all that the labels name."""
+    if selection:
+        names = list_class_names(labels)
+        check_selection(selection, list(dict.fromkeys([*description.classes, *names])))
+        description = select_classes(description, selection, names)
+    else:
+        description = number_named_classes(description, labels, faults, learnt)
+    return add_kinds_and_colours(description, labels)
+
+
+def list_class_names(labels: Iterable[Path]) -> list[str]:
+    """Return every name in the labels, once."""
+    names: dict[str, None] = {}
+    for path in labels:
+        with suppress(InputError):  # a damaged file is reported when it is read
+            names |= {name: None for name, _ in read_class_names(path)}
+    return list(names)
+
+
+def add_kinds_and_colours(description: Description, labels: Iterable[Path]) -> Description:
+    """Return the description with what the first RTSTRUCT or DICOM-SEG that has each class says of it."""
+    classes = {values[0]: name for name, values in description.classes.items()}
+    kinds: dict[str, str] = {}
+    colours: dict[str, str] = {}
+    for path in filter(is_structure_set, labels):
+        for structure in read_structure_set(path).structures.values():
+            name = classes.get(description.named.get(spelling_key(structure.name), 0))
+            if name and structure.kind:
+                kinds.setdefault(name, "lesion" if structure.kind == "lesion" else "organ")
+            if name and structure.colour:
+                colours.setdefault(name, structure.colour)
+    return replace(description, kinds=kinds, colours=colours)
+
+
 def number_named_classes(
-    description: Description, labels: Iterable[Path], faults: Faults, learnt: Collection[str] = ()
+    description: Description, labels: Collection[Path], faults: Faults, learnt: Collection[str] = ()
 ) -> Description:
     """Return the description with a value for each class that the labels name, since Slicer's values vary by case.
 
     A class's value comes from `dataset.json`, else from the files if they all agree, else is the next free value. Two
-    spellings of a name are one class, unless `dataset.json` or a resumed run's `learnt` classes have both.
+    spellings of a name are one class, unless `dataset.json` or a model's `learnt` classes have both.
     """
     if description.object_masks:
         return description
@@ -42,7 +87,9 @@ def number_named_classes(
     if description.ignore is not None:
         declared["ignore"] = description.ignore
     first_spellings = {name_key(key): key for key in reversed(declared)}
+    first_sides = {side_key(name): name for name in (*learnt, *description.classes)}
     kept_apart = {*declared, *map(spelling_key, learnt)}
+    aids = _list_aids(labels, kept_apart)
     synonyms: dict[str, str] = {}
     stored_values: dict[str, set[int]] = defaultdict(set)
     names: dict[str, str] = {}
@@ -54,10 +101,14 @@ def number_named_classes(
                 unnamed_labels.append(path)
             for name, value in segments:
                 key = spelling_key(name)
-                first = first_spellings.setdefault(name_key(name), key)
+                if key in aids:
+                    continue
+                usual = first_sides.setdefault(side_key(name), name) if side_key(name) else name
+                first = first_spellings.setdefault(name_key(usual), spelling_key(usual))
                 if first != key and key not in kept_apart:
                     synonyms[key] = first
                     key = first
+                    name = usual
                 stored_values[key].add(value)
                 names.setdefault(key, name)
 
@@ -89,7 +140,20 @@ def number_named_classes(
     for spelling, key in synonyms.items():
         log.info("The masks named '%s' and '%s' are taken for one class.", spelling, key)
         named[spelling] = named[key]
+    named |= dict.fromkeys(aids, 0)
     return replace(description, classes=description.classes | added, named=description.named | named)
+
+
+def _list_aids(labels: Iterable[Path], wanted: Collection[str]) -> list[str]:
+    """Return the keys of the structures that every file marks as an aid to planning, such as a couch."""
+    kinds = defaultdict(set)
+    for path in filter(is_structure_set, labels):
+        for structure in read_structure_set(path).structures.values():
+            kinds[spelling_key(structure.name)].add(structure.kind)
+    aids = [key for key in kinds if kinds[key] - {""} == {"aid"} and key not in wanted]
+    if aids:
+        log.info("Left out as aids to planning: %s. --set structures selects any.", format_list(aids, 20))
+    return aids
 
 
 def list_mask_files(path: Path, *, even_slices: bool = False) -> list[Path]:
@@ -99,6 +163,9 @@ def list_mask_files(path: Path, *, even_slices: bool = False) -> list[Path]:
 
 def name_class_files(files: Sequence[Path]) -> dict[Path, str]:
     """Return the name of each mask in a case's folder, without the case's name if every file name includes it."""
+    matches = [_BIDS_STRUCTURE.match(stem(file)) for file in files]
+    if all(matches):
+        return {file: match[1] for file, match in zip(files, matches, strict=True) if match}
     for folder in files[0].parents[:2]:
         names = {file: strip_case_name(stem(file), folder.name) for file in files}
         if all(name not in ("", stem(file)) for file, name in names.items()):
@@ -107,12 +174,16 @@ def name_class_files(files: Sequence[Path]) -> dict[Path, str]:
 
 
 def _is_empty_segmentation(path: Path) -> bool:
+    if is_structure_set(path):
+        return True
     is_segmentation = file_extension(path).lower().endswith(_NRRD_EXTENSIONS) and read(path).header.is_segmentation
     return is_segmentation and not read(path).array.any()
 
 
 def read_class_names(path: Path) -> list[tuple[str, int]]:
-    """Return each class that a label names, with its value in the file, or 0 if the class is a separate file."""
+    """Return each class that a label names, with its value in the file, or 0 if it is a file or a contour."""
+    if is_structure_set(path):
+        return [(structure.name, 0) for structure in read_structure_set(path).structures.values()]
     if file_extension(path).lower().endswith(_NRRD_EXTENSIONS):
         return [(segment.name, segment.value) for segment in read(path).header.segments]
     files = list_mask_files(path)

@@ -10,9 +10,8 @@ from segwright.data.annotations import BoundingBoxes, ImageLabel, Points
 from segwright.data.case import Case, Dataset
 from segwright.data.description import class_spellings, read_description
 from segwright.data.layouts import annotation_formats as formats
-from segwright.data.layouts.case_folders import find_case_folders
-from segwright.data.layouts.case_table import has_label_paths, is_table
-from segwright.data.layouts.datasets import find_image_and_label_folders
+from segwright.data.layouts.case_table import is_table
+from segwright.data.layouts.datasets import find_image_and_label_folders, holds_cases
 from segwright.data.naming import index_by_stem, list_entries, order_numbered_channels, split_channel
 from segwright.data.table import read_groups, read_table
 from segwright.errors import Faults, InputError, format_list
@@ -107,17 +106,12 @@ def assign_class_values(dataset: Dataset, data: Path) -> Dataset:
     return replace(dataset, description=replace(dataset.description, classes=classes))
 
 
-def lists_masks(data: Path) -> bool:
-    """Return whether a table, dataset.json or a folder per case provides masks."""
-    return bool(has_label_paths(data / "cases.csv") or read_description(data).files or find_case_folders(data))
-
-
 def require_no_coco_outlines(data: Path) -> None:
     """Refuse a folder whose only labels are COCO outlines, which cannot be used as masks."""
     if not data.is_dir():
         return
     files = [path for folder in [data, *_label_folders(data)] for path in sorted(folder.glob("[!.]*.json"))]
-    if files and not _has_mask_folder(data) and not lists_masks(data):
+    if files and not _has_mask_folder(data) and not holds_cases(data):
         for path in filter(_is_coco, files):
             formats.read_coco(path, refuse_outlines=True)
 

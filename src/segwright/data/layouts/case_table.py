@@ -1,15 +1,19 @@
 """The layout that is a CSV table: a row for each case, with the paths of its images and its label."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from segwright.data.case import Case, require_plain_name
+from segwright.data.case import Case, FoundCases, require_plain_name
+from segwright.data.description import Description, name_key
+from segwright.data.layouts.mask_detection import is_named_like_image, is_named_like_mask
 from segwright.data.naming import split_channel
 from segwright.data.table import Table, read_group_column, read_table
-from segwright.errors import Faults, InputError
-from segwright.volumes.formats.names import exists, stem
+from segwright.errors import Faults, InputError, format_list
+from segwright.logs import log
+from segwright.volumes.formats.names import exists, file_extension, stem
 
 _PATH_SUFFIX = "s?(?:_?(?:path|file|filename))?"
 _IMAGE_COLUMN = re.compile(rf"(?:image|img){_PATH_SUFFIX}(?:_?(\d+))?")
@@ -25,7 +29,7 @@ def is_table(path: Path) -> bool:
 
 def has_image_column(path: Path) -> bool:
     """Return whether the path is a table with a column of images."""
-    return path.is_file() and read_table(path, _IMAGE_COLUMN.fullmatch) is not None
+    return path.is_file() and _read(path) is not None
 
 
 def has_label_paths(path: Path) -> bool:
@@ -37,9 +41,14 @@ def has_label_paths(path: Path) -> bool:
     return False
 
 
-def read_table_cases(path: Path, faults: Faults) -> tuple[dict[str, Case], dict[str, str]]:
-    """Return a table's cases, and each case's group if the table has a `group` column."""
+def read_table_cases(path: Path, description: Description, faults: Faults) -> tuple[FoundCases, Description]:
+    """Return a table's cases with any groups, and the description with the channels that its columns name."""
     table = _open(path)
+    columns = _find_image_columns(table, [description.channel_names])
+    if not any(map(_IMAGE_COLUMN.fullmatch, table.columns)):
+        channels = tuple(table.columns[index] for index in columns)
+        log.info("%s: the channels are its columns %s, in this order.", path, format_list(channels, 12))
+        description = replace(description, channel_names=description.channel_names or channels)
     labels = _find_label_column(table)
     if labels is None:
         raise InputError(f"{path}: has no column named label. Add one with the path of each case's mask.")
@@ -47,20 +56,22 @@ def read_table_cases(path: Path, faults: Faults) -> tuple[dict[str, Case], dict[
     cases = {}
     for number, name in names.items():
         with faults.collect():
-            cases[name] = Case(name, _find_images(table, number), _find_file(table, number, labels[number], "label"))
+            images = _find_images(table, number, columns)
+            cases[name] = Case(name, images, _find_file(table, number, labels[number], "label"))
     groups = {}
     with faults.collect():
         groups = read_group_column(table, names, cases)
-    return cases, groups
+    return FoundCases(cases, groups), description
 
 
-def read_table_images(path: Path, faults: Faults) -> dict[str, tuple[Path, ...]]:
-    """Return the image files of each case in a table."""
+def read_table_images(path: Path, faults: Faults, namings: Sequence[Sequence[str]] = ()) -> dict[str, tuple[Path, ...]]:
+    """Return the image files of each case in a table. `namings` are lists of names for a model's channels."""
     table = _open(path)
+    columns = _find_image_columns(table, namings)
     cases = {}
     for number, name in _name_rows(table, faults).items():
         with faults.collect():
-            cases[name] = _find_images(table, number)
+            cases[name] = _find_images(table, number, columns)
     return cases
 
 
@@ -72,20 +83,45 @@ def read_case_names(path: Path) -> dict[int, str]:
 def _open(path: Path) -> Table:
     if path.suffix.lower() in _WORKBOOKS:
         raise InputError(f"{path}: is a workbook. Save its sheet as CSV (UTF-8), and give that file.")
-    table = read_table(path, _IMAGE_COLUMN.fullmatch)
+    table = _read(path)
     if table is None:
-        raise InputError(f"{path}: has no column named image. A table of cases needs the columns image and label.")
+        remedy = "A table of cases needs the columns image and label, or for image a column of paths for each channel."
+        raise InputError(f"{path}: has no column named image. {remedy}")
     if not table.rows:
         raise InputError(f"{path}: has no rows under its header. Give each case a row.")
     return table
+
+
+def _read(path: Path) -> Table | None:
+    """Return the table if it has a column called image, or else columns whose cells are the paths of images."""
+    table = read_table(path, _IMAGE_COLUMN.fullmatch)
+    if table:
+        return table
+    table = read_table(path, lambda name: name == "case" or _LABEL_COLUMN.fullmatch(name) or is_named_like_image(name))
+    return table if table and _find_channel_columns(table) else None
+
+
+def _find_channel_columns(table: Table) -> list[int]:
+    """Return the columns that name images, or folders if they are called like a modality. Masks are left out."""
+    found = []
+    for index, name in enumerate(table.columns):
+        cells = [row[index] for row in table.rows.values()]
+        paths = [_resolve(table, cell) for cell in cells if cell.isprintable() and 0 < len(cell) < _MAX_PATH_LENGTH]
+        is_image = any(exists(path) and (file_extension(path) or is_named_like_image(name)) for path in paths)
+        is_image = is_image or (is_named_like_image(name) and any(map(file_extension, paths)))  # wrong paths
+        if is_image and name not in ("", "case") and not is_named_like_mask(name):
+            found.append(index)
+    return found
 
 
 def _find_label_column(table: Table) -> dict[int, str] | None:
     return table.column(*filter(_LABEL_COLUMN.fullmatch, table.columns))
 
 
-def _find_image_columns(table: Table) -> list[int]:
-    """Return the index of the column `image`, or the indices of `image_0`, `image_1`, ... for several channels."""
+def _find_image_columns(table: Table, namings: Sequence[Sequence[str]] = ()) -> list[int]:
+    """Return the indices of `image`, of `image_0`, `image_1`, ..., or of the columns that are named after channels."""
+    if not any(map(_IMAGE_COLUMN.fullmatch, table.columns)):
+        return _order_named_columns(table, [names for names in namings if not all(map(str.isdecimal, names))])
     by_channel: dict[int, int] = {}
     for index, match in enumerate(map(_IMAGE_COLUMN.fullmatch, table.columns)):
         if match and by_channel.setdefault(int(match[1] or -1), index) != index:
@@ -93,9 +129,21 @@ def _find_image_columns(table: Table) -> list[int]:
     return [by_channel[channel] for channel in sorted(by_channel)]
 
 
-def _find_images(table: Table, number: int) -> tuple[Path, ...]:
-    row = table.rows[number]
-    return tuple(_find_file(table, number, row[index], table.columns[index]) for index in _find_image_columns(table))
+def _order_named_columns(table: Table, namings: Sequence[Sequence[str]]) -> list[int]:
+    columns = {name_key(table.columns[index]): index for index in _find_channel_columns(table)}
+    for names in namings:
+        if all(name_key(name) in columns for name in names):
+            return [columns[name_key(name)] for name in names]
+    if namings and max(len(columns), len(namings[0])) > 1:
+        raise InputError(
+            f"{table.path}: has the images {format_list(columns, 12)}, but the channels are "
+            f"{format_list(namings[0], 12)}. Name the columns after those, or image_0, image_1, ... in their order."
+        )
+    return list(columns.values())
+
+
+def _find_images(table: Table, number: int, columns: Sequence[int]) -> tuple[Path, ...]:
+    return tuple(_find_file(table, number, table.rows[number][index], table.columns[index]) for index in columns)
 
 
 def _resolve(table: Table, cell: str) -> Path:

@@ -1,80 +1,144 @@
-"""Find a data set's cases: in `images/` and `labels/`, the Decathlon's or nnU-Net's layout, case folders or a table."""
+"""Find a data set's cases in whichever layout it has, and read the layouts with folders of images and of labels."""
 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from segwright.data.case import Case, Dataset, require_plain_name
+from segwright.data.case import Case, Dataset, FoundCases, require_plain_name
 from segwright.data.description import Description, read_description
-from segwright.data.labels.named_masks import detect_object_masks, number_named_classes
+from segwright.data.labels.named_masks import detect_object_masks, name_classes
+from segwright.data.labels.structure_grids import find_referenced_image
+from segwright.data.layouts.archive import holds_structure_sets, read_archive
+from segwright.data.layouts.bids import has_bids_labels, read_bids
 from segwright.data.layouts.case_folders import find_case_folders, read_case_folders
 from segwright.data.layouts.case_table import has_image_column, has_label_paths, is_table, read_table_cases
+from segwright.data.layouts.dicom_series import scan_archive
+from segwright.data.layouts.mask_detection import rename_after_images
 from segwright.data.naming import index_by_stem, list_entries, order_numbered_channels, split_channel
 from segwright.data.table import read_groups
 from segwright.errors import Faults, InputError, format_list
 from segwright.logs import log
 from segwright.volumes.formats import CONTAINER_FORMATS
-from segwright.volumes.formats.names import exists, format_name, image_files, is_collection, stem
+from segwright.volumes.formats.names import exists, format_name, image_files, is_collection, is_dicom, stem
+from segwright.volumes.structure_sets import is_structure_set
 
 _FOLDER_PAIRS = (("images", "labels"), ("imagestr", "labelstr"), ("images", "masks"))
 _LABEL_WORD = re.compile("(label|mask|seg|segmentation|gt)s?", re.IGNORECASE)
 
 
 def find_dataset(
-    data: Path, faults: Faults | None = None, *, object_masks: bool = True, learnt: Collection[str] = ()
+    data: Path,
+    faults: Faults | None = None,
+    *,
+    object_masks: bool = True,
+    learnt: Collection[str] = (),
+    selection: Sequence[str] = (),
 ) -> Dataset:
     """Return the data set in a folder or a table. If `faults` is passed, invalid cases are added to it and skipped.
 
     `object_masks` allows a case's folder of masks to hold one file for each object, and not for each class.
-    `learnt` are the classes of a run that is resumed.
+    `learnt` are the classes of a run that is resumed, and `selection` is the setting `structures`.
     """
+    errors = Faults() if faults is None else faults
+    dataset = find_cases(data, errors, selection)
+    description = dataset.description
+    labels = {name: case.label for name, case in dataset.cases.items()}
+    if object_masks and not selection:
+        with errors.collect():
+            images = {case.label: case.images[0] for case in dataset.cases.values()}
+            description = detect_object_masks(description, images)
+    if dataset.cases:
+        description = name_classes(description, labels.values(), errors, learnt, selection)
+    with errors.collect():
+        description = add_valid_masks(description, dataset.root, labels)
+    if faults is None or not dataset.cases:
+        errors.refuse()
+    return apply_drawn_classes(replace(dataset, description=description))
+
+
+def apply_drawn_classes(dataset: Dataset) -> Dataset:
+    """Return the data set with the drawn classes of its description in its cases."""
+    drawn = dataset.description.drawn
+    return replace(dataset, cases={name: replace(case, drawn=drawn.get(name)) for name, case in dataset.cases.items()})
+
+
+def find_cases(data: Path, faults: Faults, selection: Sequence[str] = ()) -> Dataset:
+    """Return the cases in a folder or a table, with a description that has only what the data set declares."""
     if not (is_table(data) or data.is_dir()):
         raise InputError(f"{data}: is not a folder or a table. Give a folder that holds images/ and labels/.")
     root = data if data.is_dir() else data.parent
-    errors = Faults() if faults is None else faults
     description = Description()
-    with errors.collect():
+    with faults.collect():
         description = read_description(root)
+    found, description = _read_layout(data, description, faults, selection)
 
-    groups = None
-    table = root / "cases.csv"
-    folders = find_image_and_label_folders(root) if data.is_dir() else None
-    if is_table(data):
-        cases, groups = read_table_cases(data, errors)
-    elif description.files:
-        cases = _read_described_cases(root, description, errors)
-    elif folders and not has_label_paths(table):
-        cases = _keep_listed(_pair_folders(*folders, errors), description)
-    elif has_image_column(table):
-        cases, groups = read_table_cases(table, errors)
-    else:
-        case_folders = find_case_folders(root)
-        if not case_folders:
-            raise _unknown_layout_error(root)
-        cases, description = read_case_folders(case_folders, description, errors)
-
-    unknown = sorted(description.drawn.keys() - cases.keys())
+    cases = {}
+    grids = {}
+    for name, case in sorted(found.cases.items()):
+        with found.left_out.collect():
+            if is_structure_set(case.label):
+                grids[case.label] = find_referenced_image(case.label, case.images)
+            cases[name] = case
+    if not cases:
+        faults += found.left_out
+    unlabelled = (*found.unlabelled, *(found.cases.keys() - cases.keys()))
+    unknown = sorted(description.drawn.keys() - cases.keys() - set(unlabelled))
     if unknown:
         log.warning("%s lists cases that have no files: %s.", root / "annotated.json", format_list(unknown))
-    cases = {name: replace(cases[name], drawn=description.drawn.get(name)) for name in sorted(cases)}
-    _check_label_paths(cases, errors)
-    if groups is None:
-        with errors.collect():
-            groups = read_groups(table, cases)
+    _check_label_paths(cases, faults)
+    groups = found.groups or {}
+    if found.groups is None:
+        with faults.collect():
+            groups = read_groups(root / "cases.csv", cases)
+    groups = {name: group for name, group in groups.items() if name in cases}
+    description = replace(description, grids=grids)
+    return Dataset(root, cases, description, groups, unlabelled=unlabelled, left_out=tuple(found.left_out))
 
-    labels = {name: case.label for name, case in cases.items()}
-    if object_masks:
-        with errors.collect():
-            description = detect_object_masks(description, {case.label: case.images[0] for case in cases.values()})
-    description = number_named_classes(description, list(labels.values()), errors, learnt)
-    with errors.collect():
-        description = add_valid_masks(description, root, labels)
-    if faults is None or not cases:
-        errors.refuse()
-    return Dataset(root, cases, description, groups or {})
+
+def _read_layout(
+    data: Path, description: Description, faults: Faults, selection: Sequence[str]
+) -> tuple[FoundCases, Description]:
+    if is_table(data):
+        return read_table_cases(data, description, faults)
+    if description.files:
+        return FoundCases(_read_described_cases(data, description, faults)), description
+    table = data / "cases.csv"
+    folders = find_image_and_label_folders(data)
+    if folders and not has_label_paths(table):
+        if needs_references(*folders):
+            return read_archive(*folders, description, selection)
+        return FoundCases(_keep_listed(_pair_folders(*folders, faults), description)), description
+    if has_image_column(table):
+        return read_table_cases(table, description, faults)
+    if has_bids_labels(data):
+        return read_bids(data, description, faults)
+    case_folders = find_case_folders(data)
+    if all(is_dicom(mask) for folder in case_folders for mask in folder.masks) and holds_structure_sets(data):
+        return read_archive(data, None, description, selection)
+    if not case_folders:
+        raise _unknown_layout_error(data)
+    cases, description = read_case_folders(case_folders, description, faults)
+    return FoundCases(cases), description
+
+
+def holds_cases(folder: Path) -> bool:
+    """Return whether a folder has images and masks in any layout but that of `images/` and `labels/`."""
+    if has_label_paths(folder / "cases.csv") or read_description(folder).files or has_bids_labels(folder):
+        return True
+    return bool(find_case_folders(folder)) or (holds_structure_sets(folder) and bool(scan_archive(folder).series))
+
+
+def needs_references(image_folder: Path, label_folder: Path) -> bool:
+    """Return whether the labels are DICOM objects that are not named after the images."""
+    if not all(map(is_dicom, image_files(label_folder))) or not holds_structure_sets(label_folder):
+        return False
+    faults = Faults()
+    with faults.collect():
+        _pair_folders(image_folder, label_folder, faults)
+    return bool(faults) and bool(scan_archive(image_folder).series)
 
 
 def add_valid_masks(
@@ -102,7 +166,8 @@ def list_labels(folder: Path, faults: Faults | None = None) -> dict[str, Path]:
     labels = index_by_stem(list_entries(folder), faults)
     for name, path in labels.items():
         file = _find_only_file(path)
-        if name in stem(file) or _LABEL_WORD.fullmatch(stem(file)):  # or else the mask is named after its class
+        is_whole_label = name in stem(file) or _LABEL_WORD.fullmatch(stem(file)) or is_structure_set(file)
+        if is_whole_label:  # or else the mask is named after its class
             labels[name] = file
     return labels
 
@@ -114,7 +179,7 @@ def _find_only_file(path: Path) -> Path:
 
 def _pair_folders(image_folder: Path, label_folder: Path, faults: Faults) -> dict[str, Case]:
     images = index_by_stem(list_entries(image_folder), faults)
-    labels = list_labels(label_folder, faults)
+    labels = rename_after_images(list_labels(label_folder, faults), images)
     channels: dict[str, dict[int, Path]] = defaultdict(dict)
     unlabelled = []
     for name, entry in images.items():
@@ -130,8 +195,8 @@ def _pair_folders(image_folder: Path, label_folder: Path, faults: Faults) -> dic
     missing = "; ".join(f"no {kind} for {format_list(names, 20)}" for kind, names in unpaired.items() if names)
     if missing:
         faults.append(
-            f"{image_folder.parent}: {missing}. An image and its label share a name (channels may add _0000, "
-            "_0001, ...). Add, rename or move these files, or pair them in a table of cases."
+            f"{image_folder.parent}: {missing}. An image and its label share a name (a label may add _seg, and "
+            "channels _0000, _0001, ...). Add, rename or move these files, or pair them in a table of cases."
         )
     cases = {}
     for name, numbered in channels.items():
@@ -187,7 +252,7 @@ def _unknown_layout_error(root: Path) -> InputError:
     found = format_list(sorted(path.name for path in root.iterdir() if not path.name.startswith("."))) or "nothing"
     return InputError(
         f"{root}: needs the folders images/ and labels/, or imagesTr/ and labelsTr/, or a folder for each case with "
-        f"its images and one mask. It holds {found}. For another layout, give a table of cases, with the columns image "
-        "and label. To classify, give --set target=COLUMN for a cases.csv, or --task classify and the folder that "
-        "holds one for each class."
+        "its images and one mask, or BIDS with masks in derivatives/, or DICOM with RTSTRUCTs or SEGs. It holds "
+        f"{found}. For another layout, give a table of cases, with the columns image and label. To classify, give "
+        "--set target=COLUMN for a cases.csv, or --task classify and the folder that holds one for each class."
     )

@@ -8,6 +8,8 @@ from pathlib import Path
 from segwright.data.description import name_key
 from segwright.data.images.channel_files import Files, order_channel_files, warn_of_other_modalities
 from segwright.data.images.stacks import is_stack
+from segwright.data.layouts.archive import find_archive_images
+from segwright.data.layouts.bids import find_bids_images, find_bids_root
 from segwright.data.layouts.case_folders import CaseFolder, find_mask_folder, name_case_folders
 from segwright.data.layouts.case_table import is_table, read_table_images
 from segwright.data.layouts.datasets import find_image_and_label_folders
@@ -74,13 +76,20 @@ def group_inputs(
             if not exists(path):
                 raise InputError(f"{path}: does not exist. Check the path.")
             if is_table(path):
-                found += read_table_images(path, faults).items()
+                found += read_table_images(path, faults, namings).items()
             elif not is_collection(path):
                 files.append(path)
             elif _is_listed_in_table(path):
                 log.info("%s: its cases are those in cases.csv.", path)
-                found += read_table_images(path / "cases.csv", faults).items()
+                found += read_table_images(path / "cases.csv", faults, namings).items()
+            elif find_bids_root(path) == path:
+                found += find_bids_images(path, namings, faults).items()
             else:
+                names = [naming[0] for naming in namings]
+                series = find_archive_images(path, names, faults, volumes=volumes) if channels == 1 else {}
+                found += [(name, (image,)) for name, image in series.items()]
+                if series:
+                    continue
                 entries, folders = _search_folder(path, volumes, out, namings, faults)
                 files += entries
                 case_folders |= folders

@@ -1,12 +1,14 @@
 """Recognise a mask among images, by its name or by its values."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from segwright.data.images.loading import drop_opaque_alpha
+from segwright.data.naming import split_channel, split_words
 from segwright.errors import InputError
 from segwright.volumes.formats.names import stem
 from segwright.volumes.reading import read
@@ -33,6 +35,33 @@ def is_mask_word(name: str) -> bool:
 def is_named_like_image(name: str) -> bool:
     """Return whether the name is `image`, or that of a modality."""
     return bool(_IMAGE_WORD.fullmatch(name.lower()))
+
+
+def rename_after_images(labels: Mapping[str, Path], images: Collection[str]) -> dict[str, Path]:
+    """Return the labels with `P1_seg` or `segmentation-1` under the name of its image, `P1` or `volume-1`."""
+    bases = {name: split_channel(name)[0] for name in images}
+    unpaired_images = {name: base for name, base in bases.items() if name not in labels and base not in labels}
+    cases = {base if f"{base}_0000" in images else name for name, base in unpaired_images.items()}
+    unpaired = [name for name in labels if name not in images and name not in bases.values()]
+    renamed: dict[str, str] = {}
+    for candidates, strip_images in ((unpaired_images, False), (cases, False), (cases, True)):
+        keys = {name: _strip_kind(name, images=strip_images) for name in (*candidates, *unpaired)}
+        by_key = {keys[name]: name for name in candidates if name not in renamed.values()}
+        image_counts, label_counts = (Counter(map(keys.get, names)) for names in (candidates, unpaired))
+        for name in unpaired:
+            if (
+                name not in renamed
+                and keys[name] in by_key
+                and image_counts[keys[name]] == label_counts[keys[name]] == 1
+            ):
+                renamed[name] = by_key[keys[name]]
+    return {renamed.get(name, name): path for name, path in labels.items()}
+
+
+def _strip_kind(name: str, *, images: bool) -> tuple[str, ...]:
+    """Return the words of a name, without those that say that it is a mask or, with `images`, an image."""
+    words = split_words(name.casefold())
+    return tuple(word for word in words if not (is_mask_word(word) or (images and is_named_like_image(word))))
 
 
 def looks_like_mask(path: Path, *, if_blank: bool = False) -> bool:

@@ -30,11 +30,13 @@ def merge_datasets(parts: Sequence[Dataset]) -> Dataset:
         classes={name: (value,) for name, value in classes.values()},
         ignore=_IGNORE if any(part.description.ignore is not None for part in parts) else None,
         named={spelling_key(name): value for name, value in classes.values()},
+        colours={name: colour for part in reversed(parts) for name, colour in part.description.colours.items()},
         overlap=False,
     )
     cases = {name: case for part in renamed for name, case in part.cases.items()}
     groups = {name: group for part in renamed for name, group in part.groups.items()}
-    return Dataset(parts[0].root, cases, description, groups, tuple(renamed))
+    left_out = tuple(error for part in parts for error in part.left_out)
+    return Dataset(parts[0].root, cases, description, groups, tuple(renamed), left_out=left_out)
 
 
 def _renumber(part: Dataset, prefix: str, classes: dict[str, tuple[str, int]]) -> Dataset:

@@ -14,7 +14,8 @@ from segwright.evaluation.mask_evaluator import MaskEvaluator, difference_cells,
 from segwright.evaluation.mask_pairs import MaskPairs
 from segwright.metrics.intervals import Interval, bootstrap
 from segwright.metrics.objects import THRESHOLDS, Contingency
-from segwright.metrics.scores import Scores, ScoringRules, mean_dice
+from segwright.metrics.scores import Scores, ScoringRules, compare, list_patients, mean_dice
+from segwright.metrics.statistics import Columns
 from segwright.reports import page
 from segwright.reports.drawing import Legend
 from segwright.reports.tables import format_interval, format_number, format_table
@@ -25,14 +26,16 @@ _TITLES = {
     "accuracy_75": "Accuracy at IoU 0.75",
     "accuracy": "Accuracy, mean of IoU 0.5 to 0.95",
     "ap75": "AP75",
+    "panoptic_quality": "Panoptic quality",
+    "aji": "AJI",
     "adapted_rand_error": "Adapted Rand error",
     "voi_split": "VOI split",
     "voi_merge": "VOI merge",
 }
 _HOW_TO_READ = (
-    "Accuracy is the matched objects, over those that are matched, missed or extra: 1 is perfect, as it is for AP75. "
-    "For the Rand error and for VOI, in bits, 0 is perfect. Split grows as true objects are cut up, and merge as they "
-    "are joined. The next table takes all objects as one class."
+    "Accuracy is the matched objects, over those that are matched, missed or extra: 1 is perfect, as it is for AP75, "
+    "panoptic quality and AJI. For the Rand error and for VOI, in bits, 0 is perfect. Split grows as true objects "
+    "are cut up, and merge as they are joined. The next table takes all objects as one class."
 )
 
 
@@ -65,12 +68,12 @@ class ObjectEvaluator(MaskEvaluator):
     def summarise(self, cases: dict[str, Scores]) -> Scores:
         """Return the means over the cases that have a score. `headline` names the metric that suits these objects."""
         rows = [case["objects"] for case in cases.values()]
-        table = np.array([[row[key] for key in _TITLES] for row in rows], float)
+        table = np.array([[row.get(key) for key in _TITLES] for row in rows], float)
         is_filled = np.median([row["filled"] for row in rows]) > FILLED_FRACTION
         objects: Scores = {"headline": "adapted_rand_error" if is_filled else "accuracy_50"}
         for key, column in zip(_TITLES, table.T, strict=True):
             objects[key] = float(np.nanmean(column)) if np.isfinite(column).any() else None
-        objects["intervals"] = dict(zip(_TITLES, bootstrap(table)[0], strict=True))
+        objects["intervals"] = dict(zip(_TITLES, bootstrap(table, list_patients(cases))[0], strict=True))
         objects |= {side: sum(row[side] for row in rows) for side in ("true", "predicted")}
         objects["matched"] = {key: sum(row["matched"][key] for row in rows) for key in rows[0]["matched"]}
         return {"objects": objects} | super().summarise(cases)
@@ -83,12 +86,17 @@ class ObjectEvaluator(MaskEvaluator):
             cases = {}
             for name, case in scores["cases"].items():
                 (row,) = case["classes"].values()
-                cases[name] = {"classes": {"objects": row | {"dice": self.quality(rescored, name)}}}
+                cases[name] = case | {"classes": {"objects": row | {"dice": self.quality(rescored, name)}}}
             (row,) = scores["classes"].values()
             return {"classes": {"objects": row}, "cases": cases}
 
         measure = "Rand F-score" if self.is_error(first) else _TITLES["accuracy_50"]
-        return super().compare(convert_to_dice(first), convert_to_dice(other)) | {"other": other, "measure": measure}
+        extras = {"other": other, "measure": measure, "statistics": self.compare_statistics(first, other)}
+        return compare(convert_to_dice(first), convert_to_dice(other)) | extras
+
+    def list_columns(self, cases: Sequence[Scores]) -> Columns:
+        ((name, columns),) = super().list_columns(cases).items()
+        return {name: {**{key: [case["objects"][key] for case in cases] for key in _TITLES}, **columns}}
 
     def headline(self, scores: Scores) -> tuple[str, float | None, Interval]:
         objects = scores["objects"]
@@ -122,7 +130,9 @@ class ObjectEvaluator(MaskEvaluator):
 
     def csv_cells(self, case: Scores) -> dict[str, Any]:
         row = case["objects"]
-        return {"true_objects": row["true"], "predicted_objects": row["predicted"]} | {key: row[key] for key in _TITLES}
+        return {"true_objects": row["true"], "predicted_objects": row["predicted"]} | {
+            key: row.get(key) for key in _TITLES
+        }
 
     def summary_sections(self, scores: Scores, legend: Legend) -> list[page.Section]:
         objects = scores["objects"]
@@ -134,7 +144,7 @@ class ObjectEvaluator(MaskEvaluator):
     def case_cells(self, scores: Scores, name: str) -> list[tuple[str, str]]:
         case = scores["cases"][name]
         cells = [("True objects", str(case["objects"]["true"])), ("Predicted", str(case["objects"]["predicted"]))]
-        cells += [(title, format_number(case["objects"][key])) for key, title in _TITLES.items()]
+        cells += [(title, format_number(case["objects"].get(key))) for key, title in _TITLES.items()]
         return [*cells, ("Dice", format_number(mean_dice(case))), *difference_cells(scores, name)]
 
     def describe_case(self, scores: Scores, name: str) -> str:
@@ -155,6 +165,8 @@ def score_objects(table: Contingency) -> Scores:
         "accuracy_75": table.accuracy(0.75),
         "accuracy": fmean(table.accuracy(threshold) or 0 for threshold in THRESHOLDS) if true + predicted else None,
         "ap75": table.average_precision(),
+        "panoptic_quality": table.panoptic_quality(),
+        "aji": table.aggregated_jaccard(),
         "adapted_rand_error": table.adapted_rand_error(),
         "voi_split": split,
         "voi_merge": merge,
@@ -163,7 +175,7 @@ def score_objects(table: Contingency) -> Scores:
 
 def _mean_rows(objects: Scores, form: str) -> list[list[str]]:
     intervals = objects["intervals"]
-    return [[_TITLES[key], format_number(objects[key], form), format_interval(intervals[key])] for key in _TITLES]
+    return [[_TITLES[key], format_number(objects[key], form), format_interval(intervals[key])] for key in intervals]
 
 
 def _describe_matches(objects: Scores) -> str:

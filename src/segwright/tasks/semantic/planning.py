@@ -38,7 +38,9 @@ class SemanticPlanning(TaskPlanning):
     """Plans a network with one output for each class or region."""
 
     settings = SemanticSettings
-    shared_settings: ClassVar = TaskPlanning.shared_settings | {"preset", "ignore", "sections", "custom.loss"}
+    shared_settings: ClassVar = TaskPlanning.shared_settings | {
+        *("preset", "ignore", "structures", "sections", "custom.loss")
+    }
     allows_wide_windows = True
     allows_image_side = True
     allows_slices = True

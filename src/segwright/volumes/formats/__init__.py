@@ -27,6 +27,7 @@ from segwright.volumes.formats.names import (
     format_name,
     image_files,
     innermost_folder,
+    is_series_in_folder,
 )
 
 CONTAINER_FORMATS = ("hdf5", "ome_zarr", "n5")
@@ -92,6 +93,8 @@ def list_source_files(path: Path) -> list[Path]:
     if path.is_dir():
         return [file for part in image_files(innermost_folder(path)) for file in list_source_files(part)]
     module = _import_format(path)
+    if is_series_in_folder(path):
+        return module.list_dicom_files(path)
     companions = module.companions(path) if hasattr(module, "companions") else ()
     return [container(path), *filter(Path.is_file, companions)]
 

@@ -1,11 +1,13 @@
 """DICOM files and series, with axes (column, row, slice). Frame positions are used, so gantry tilt gives a shear."""
 
 import filecmp
+import math
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby, pairwise
 from operator import attrgetter
 from pathlib import Path
@@ -21,16 +23,19 @@ from segwright.volumes.formats.dicom_frames import Frame, read_frames
 from segwright.volumes.formats.dicom_pixels import decode_frames
 from segwright.volumes.formats.dicom_tags import read_dataset
 from segwright.volumes.formats.guards import wrap_errors
-from segwright.volumes.formats.names import format_name, image_files, innermost_folder
+from segwright.volumes.formats.header import UnevenSlices
+from segwright.volumes.formats.names import format_name, image_files, innermost_folder, is_series_in_folder
 from segwright.volumes.orientation import LPS_TO_RAS, affine_from_steps
 
 _SAME_POSITION_MM = 1e-3
 _MAX_DRIFT_IN_SLICES = 0.25
+_MAX_PLANES_A_SLICE = 8
+_MAX_LONE_GAP = 2.5  # times the gaps beside it
 _WARNING_FILTER = ("ignore", None, UserWarning, re.compile(r"pydicom\."), 0)
 
 
 @contextmanager
-def _ignore_warnings() -> Iterator[None]:
+def ignore_warnings() -> Iterator[None]:
     """Ignore pydicom's warnings about non-conforming files. Unlike `warnings.catch_warnings`, this is thread-safe."""
     filters: Any = warnings.filters
     filters.insert(0, _WARNING_FILTER)
@@ -55,21 +60,26 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     if first.position is None:
         affine, unit = _unplaced_grid(path, slices)
         return BaseVolume(voxels, affine, unit=unit, placed=False)
-    if len(slices) > 1:
+    header = None
+    if _is_uneven_by_design(slices):
+        log.info("%s has uneven slices. It is read at the finest spacing, at which the others repeat.", path)
+        step, nearest, header = _spread_slices(_stack_positions(slices))
+        voxels = DecodedOnce((*shape[:-1], len(nearest)), dtype, lambda: _decode(channels, dtype)[..., nearest])
+    elif len(slices) > 1:
         step = _compute_step(slices, _stack_positions(slices))
     else:
         normal = np.cross(*first.steps.T)
         step = normal / np.linalg.norm(normal) * first.thickness
     affine = LPS_TO_RAS @ affine_from_steps(np.column_stack([first.steps, step]), first.position)
-    return BaseVolume(voxels, affine, unit="mm" if first.has_size else "voxel")
+    return BaseVolume(voxels, affine, unit="mm" if first.has_size else "voxel", header=header)
 
 
-@_ignore_warnings()
+@ignore_warnings()
 def read_patient_id(path: Path) -> str | None:
     """Return the PatientID of a DICOM file or series, or None if the ID is missing or the path is not DICOM."""
     if format_name(path) != "dicom":
         return None
-    file = _list_dicom_files(path)[0]
+    file = list_dicom_files(path)[0]
     with wrap_errors(file):
         return str(read_dataset(file, pixels=False).get("PatientID") or "").strip() or None
 
@@ -94,7 +104,7 @@ def _unplaced_grid(path: Path, slices: Sequence[Frame]) -> tuple[Array, Unit]:
     return np.diag([width / shorter, height / shorter, 1, 1]), "voxel"
 
 
-@_ignore_warnings()
+@ignore_warnings()
 def _decode(channels: Sequence[Sequence[Frame]], dtype: np.dtype[Any]) -> Array:
     rows, columns, colours = channels[0][0].shape
     array = np.empty((len(channels), colours, len(channels[0]), rows, columns), dtype)
@@ -116,13 +126,32 @@ def _decode(channels: Sequence[Sequence[Frame]], dtype: np.dtype[Any]) -> Array:
     return array.reshape(-1, *array.shape[2:]).transpose(0, 3, 2, 1)
 
 
-def _list_dicom_files(path: Path) -> list[Path]:
+def list_dicom_files(path: Path) -> list[Path]:
+    """Return the files of a DICOM file, folder or series in a folder."""
+    if is_series_in_folder(path):
+        files = _index_series(path.parent, path.parent.stat().st_mtime_ns).get(path.name)
+        if not files:
+            raise InputError(f"{path}: does not exist, and its folder holds no DICOM series of that UID.")
+        return files
     if not path.is_dir():
         return [path]
     return [file for file in image_files(innermost_folder(path)) if format_name(file) == "dicom"]
 
 
-@_ignore_warnings()
+@lru_cache(2**10)
+@ignore_warnings()
+def _index_series(folder: Path, version: int) -> dict[str, list[Path]]:
+    """Return the files of each series in a folder. A damaged file is left out, since its series is not known."""
+    files = defaultdict(list)
+    for file in list_dicom_files(folder):
+        with suppress(InputError):
+            frames = read_frames(file)
+            if not isinstance(frames, str):
+                files[frames[0].series].append(file)
+    return files
+
+
+@ignore_warnings()
 def read_series(path: Path) -> list[list[Frame]]:
     """Return the slices of each channel, in order. Echoes and other contrasts of the same slices are channels."""
     frames = _choose_main_stack(path, _read_all_frames(path))
@@ -138,9 +167,7 @@ def read_series(path: Path) -> list[list[Frame]]:
 
 def _compute_step(frames: Sequence[Frame], positions: Array) -> Array:
     """Return the step from each slice to the next, which must be the same throughout."""
-    step = (positions[-1] - positions[0]) / (len(frames) - 1)
-    drift = np.linalg.norm(positions - positions[0] - np.arange(len(frames))[:, None] * step, axis=1)
-    if drift.max() > _MAX_DRIFT_IN_SLICES * np.linalg.norm(step):
+    if not _is_even(positions):
         gaps = np.linalg.norm(np.diff(positions, axis=0), axis=1)
         widest = int(gaps.argmax())
         raise InputError(
@@ -148,7 +175,39 @@ def _compute_step(frames: Sequence[Frame], positions: Array) -> Array:
             f"{gaps.max():.3g} mm apart, and others {gaps.min():.3g} mm. Add any missing slice, or resample the "
             "series with dcm2niix or 3D Slicer."
         )
-    return step
+    return (positions[-1] - positions[0]) / (len(frames) - 1)
+
+
+def _is_even(positions: Array) -> bool:
+    even = np.linspace(positions[0], positions[-1], len(positions))
+    drift = np.linalg.norm(positions - even, axis=1).max()
+    return bool(drift <= _MAX_DRIFT_IN_SLICES * np.linalg.norm(even[1] - even[0]))
+
+
+def _is_uneven_by_design(frames: Sequence[Frame]) -> bool:
+    """Return whether the slices lie on one line with a spacing that changes, and none of them seems to be missing."""
+    positions = _stack_positions(frames)
+    if len(frames) < 3 or _is_even(positions):
+        return False
+    gaps = np.linalg.norm(np.diff(positions, axis=0), axis=1)
+    on_line = positions[0] + np.outer(gaps.cumsum() / gaps.sum(), positions[-1] - positions[0])
+    is_straight = np.linalg.norm(positions[1:] - on_line, axis=1).max() < np.linalg.norm(frames[0].steps[:, 0]) / 2
+    padded = np.pad(gaps, 1, "reflect")
+    ratios = gaps / np.maximum(padded[:-2], padded[2:])
+    lacks_one = np.isclose(ratios, 2, rtol=0.02) & np.isclose(padded[:-2], padded[2:], rtol=0.02)
+    lacks_slices = (lacks_one | (ratios > _MAX_LONE_GAP)).any()
+    return bool(is_straight and not lacks_slices and gaps.mean() < _MAX_PLANES_A_SLICE * gaps.min())
+
+
+def _spread_slices(positions: Array) -> tuple[Array, Array, UnevenSlices]:
+    """Return the step of an even grid on which each slice has a plane, each plane's nearest slice, and the header."""
+    heights = np.linalg.norm(positions - positions[0], axis=1)
+    count = math.ceil(heights[-1] / np.diff(heights).min() - 0.01)
+    heights *= count / heights[-1]
+    own_planes = np.rint(heights).astype(int)
+    nearest = np.abs(np.arange(count + 1)[:, None] - heights).round(3).argmin(1)
+    nearest[own_planes] = np.arange(len(heights))
+    return (positions[-1] - positions[0]) / count, nearest, UnevenSlices(tuple(own_planes[nearest].tolist()))
 
 
 def _stack_positions(frames: Sequence[Frame]) -> Array:
@@ -160,7 +219,7 @@ def _read_all_frames(path: Path) -> list[Frame]:
     frames: list[Frame] = []
     errors = []
     first_copies: dict[str, Path] = {}
-    for file in _list_dicom_files(path):
+    for file in list_dicom_files(path):
         file_frames = read_frames(file)
         if isinstance(file_frames, str):
             errors.append(f"{file}: {file_frames}")
@@ -205,8 +264,7 @@ def _have_same_grid(first: Frame, second: Frame) -> bool:
 
 def _rank_stack(group: Sequence[Frame]) -> tuple[bool, bool, bool]:
     """Return a key that is highest for the group that is most like a scan."""
-    is_auxiliary = group[0].modality == "RTDOSE" or "LOCALIZER" in group[0].image_type
-    return not is_auxiliary, len(group) > 1, group[0].position is not None
+    return not group[0].is_auxiliary, len(group) > 1, group[0].position is not None
 
 
 def _sort_by_number(frames: Sequence[Frame]) -> list[Frame]:

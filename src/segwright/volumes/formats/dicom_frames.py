@@ -8,24 +8,27 @@ from typing import Any
 import numpy as np
 from pydicom.datadict import keyword_for_tag
 from pydicom.dataset import Dataset
-from pydicom.uid import UID
+from pydicom.uid import UID, ExplicitVRLittleEndian, ImplicitVRLittleEndian
 
 from segwright.errors import InputError
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.formats.dicom_pixels import choose_dtype, has_palette
-from segwright.volumes.formats.dicom_tags import FrameTags, count_frames, get_numbers, get_values, read_dataset
-from segwright.volumes.formats.guards import wrap_errors
+from segwright.volumes.formats.dicom_tags import (
+    FrameTags,
+    count_frames,
+    find_structure_format,
+    get_numbers,
+    get_values,
+    read_dataset,
+)
+from segwright.volumes.formats.guards import require_file_size, wrap_errors
 
-_SLICER_REMEDY = "or import it in 3D Slicer and save a .seg.nrrd."
-_SEGMENTATION_MESSAGE = f"is a DICOM-SEG. Turn it into a mask with dcmqi's segimage2itkimage, {_SLICER_REMEDY}"
+STRUCTURES_MESSAGE = (
+    "is an RTSTRUCT or a DICOM-SEG, which has no grid without its series. Give it as the label of that series, or give "
+    "a folder that holds both."
+)
 _NO_IMAGE_MESSAGE = "is a DICOM object that holds no image. Give the folder of the series."
-_MESSAGE_BY_SOP_CLASS = {
-    "1.2.840.10008.5.1.4.1.1.481.3": "is an RTSTRUCT, which holds contours. Turn them into one mask for each organ, "
-    f"with dcmrtstruct2nii or plastimatch convert, {_SLICER_REMEDY}",
-    "1.2.840.10008.5.1.4.1.1.66.4": _SEGMENTATION_MESSAGE,
-    "1.2.840.10008.5.1.4.1.1.66.7": _SEGMENTATION_MESSAGE,  # as a label map
-    "1.2.840.10008.5.1.4.1.1.4.2": _NO_IMAGE_MESSAGE,  # MR spectra
-}
+_MR_SPECTRA = "1.2.840.10008.5.1.4.1.1.4.2"
 _MEASURES = "PixelMeasuresSequence"
 _SPACING_MACROS = {"PixelSpacing": _MEASURES, "ImagerPixelSpacing": "FramePixelDataPropertiesSequence"}
 _SPATIAL_POINTERS = {"SliceVector", "SliceLocationVector", "GridFrameOffsetVector"}
@@ -51,13 +54,22 @@ class Frame:
     thickness: float  # the slice thickness, or else the pixel's width
     distance: float | None  # the spacing between slices, if the header has it
     is_movie: bool
+    patient: str
     series: str
+    series_number: str
+    frame_of_reference: str
+    sop_class: str
     instance: str
     number: float | None
     description: str
     modality: str
     image_type: tuple[str, ...]
     timings: tuple[list[float], ...]  # with `image_type`, these distinguish an MR series' images of the same slice
+
+    @property
+    def is_auxiliary(self) -> bool:
+        """Whether it belongs to a dose or a localiser, and not to a scan."""
+        return self.modality == "RTDOSE" or "LOCALIZER" in self.image_type
 
 
 def read_frames(path: Path) -> tuple[Frame, ...] | str:
@@ -70,10 +82,12 @@ def read_frames(path: Path) -> tuple[Frame, ...] | str:
 @lru_cache(2**15)
 def _parse_file(path: Path, version: object) -> tuple[Frame, ...] | str:
     """Parse a file's header. Cached, since a series is opened often; `version` changes when the file does."""
+    if find_structure_format(path):
+        return STRUCTURES_MESSAGE
     dataset = read_dataset(path, pixels=False)
     kind = UID(str(dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID") or ""))
-    if kind in _MESSAGE_BY_SOP_CLASS:
-        return _MESSAGE_BY_SOP_CLASS[kind]
+    if kind == _MR_SPECTRA:
+        return _NO_IMAGE_MESSAGE
     if not (dataset.get("Rows") and dataset.get("Columns") and dataset.get("BitsAllocated")):
         if "SOPClassUID" in dataset and "Image Storage" not in kind.name:
             return _NO_IMAGE_MESSAGE
@@ -86,10 +100,14 @@ def _parse_file(path: Path, version: object) -> tuple[Frame, ...] | str:
         raise InputError("is a mosaic, with a volume's slices side by side in one picture. Convert it with dcm2niix.")
     if "TotalPixelMatrixColumns" in dataset and count > 1:
         raise InputError("is a whole slide in tiles. Export regions of it as OME-TIFF, as QuPath can.")
-    return tuple(_parse_frame(path, FrameTags(dataset, index)) for index in range(count))
+    if dataset.file_meta.TransferSyntaxUID in (ImplicitVRLittleEndian, ExplicitVRLittleEndian):
+        declared = count * dataset.Rows * dataset.Columns * dataset.BitsAllocated // 8
+        require_file_size((dataset.Columns, dataset.Rows, count), declared, path.stat().st_size, 1)
+    return tuple(parse_frame(path, FrameTags(dataset, index)) for index in range(count))
 
 
-def _parse_frame(path: Path, tags: FrameTags) -> Frame:
+def parse_frame(path: Path, tags: FrameTags) -> Frame:
+    """Return the geometry and the identifiers of one frame."""
     dataset = tags.dataset
     count = count_frames(dataset)
     cosines = _plane_attribute(tags, "ImageOrientationPatient", "PlaneOrientationSequence")
@@ -117,7 +135,11 @@ def _parse_frame(path: Path, tags: FrameTags) -> Frame:
         thickness=thickness if thickness and spacing else float(np.linalg.norm(steps[:, 0])),
         distance=abs(_slice_distance(tags)) or None,
         is_movie=count > 1 and position is None and _is_movie(dataset),
+        patient=str(dataset.get("PatientID") or "").strip(),
         series=str(dataset.get("SeriesInstanceUID") or ""),
+        series_number=str(dataset.get("SeriesNumber") or ""),
+        frame_of_reference=str(dataset.get("FrameOfReferenceUID") or ""),
+        sop_class=str(dataset.get("SOPClassUID") or ""),
         instance=str(dataset.get("SOPInstanceUID") or ""),
         number=next(iter(tags.numbers("InstanceNumber")), None),
         description=str(dataset.get("SeriesDescription") or ""),

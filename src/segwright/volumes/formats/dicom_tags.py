@@ -1,12 +1,21 @@
 """Reading DICOM attributes: from a frame's functional groups, the shared groups, or from the top level."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pydicom
 from pydicom.dataset import Dataset
+from pydicom.filereader import read_partial
 from pydicom.multival import MultiValue
+from pydicom.tag import Tag
+
+_STRUCTURE_FORMATS = {
+    "1.2.840.10008.5.1.4.1.1.481.3": "rtstruct",
+    "1.2.840.10008.5.1.4.1.1.66.4": "dicom_seg",
+    "1.2.840.10008.5.1.4.1.1.66.7": "dicom_seg",  # as a label map
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,15 @@ def read_dataset(path: Path, *, pixels: bool) -> Dataset:
         explicit = pydicom.uid.ExplicitVRLittleEndian if is_little_endian else pydicom.uid.ExplicitVRBigEndian
         dataset.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian if is_implicit else explicit
     return dataset
+
+
+def find_structure_format(path: Path) -> str | None:
+    """Return the module that reads a file of structures, or None for any other file. Only its start is read."""
+    last = Tag("SOPClassUID")
+    with suppress(Exception), path.open("rb") as file:  # a damaged file is reported when it is read as an image
+        start = read_partial(file, lambda tag, *_: tag > last, force=True)
+        return _STRUCTURE_FORMATS.get(start.file_meta.get("MediaStorageSOPClassUID") or start.get("SOPClassUID", ""))
+    return None
 
 
 def get_values(item: Dataset, keyword: str) -> list[Any]:

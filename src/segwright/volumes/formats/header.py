@@ -86,6 +86,19 @@ class ImageHeader:
         return tuple(size / min(sizes) for size in sizes) if len(set(sizes)) > 1 else ()
 
 
+@dataclass(frozen=True)
+class UnevenSlices:
+    """The header of a DICOM series with uneven slices. On its even grid, each plane repeats the nearest slice."""
+
+    sources: tuple[int, ...]
+    """For each plane along the last axis, the plane at which that slice was acquired."""
+
+
+def repeat_acquired_slices(array: Array, grid: BaseVolume) -> Array:
+    """Return a mask on a grid with each plane between uneven slices made equal to the nearest slice."""
+    return array[..., grid.header.sources] if isinstance(grid.header, UnevenSlices) else array
+
+
 def make_volume(voxels: Voxels, header: ImageHeader, path: Path, *, label: bool) -> BaseVolume:
     """Return a volume with the header, and with a voxel size if the header has a spacing for every axis."""
     if label and header.encoding in ("CMYK", "Lab"):  # its channels would be mistaken for RGB

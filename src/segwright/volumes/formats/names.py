@@ -1,5 +1,9 @@
-"""The format and the case name of a path. An array inside a file is addressed as `FILE.h5/NAME`."""
+"""The format and the case name of a path.
 
+An array inside a file is addressed as `FILE.h5/NAME`, and one of a folder's DICOM series as `FOLDER/UID`.
+"""
+
+import re
 import unicodedata
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +17,7 @@ _SUFFIXES = {
     "nifti": ".nii.gz .nii .hdr.gz .hdr .img.gz .img",
     "nrrd": ".seg.nrrd .seg.nhdr .nrrd .nhdr",
     "metaimage": ".mha .mhd",
-    "dicom": ".dcm .dicom .ima",
+    "dicom": ".rtstruct.dcm .seg.dcm .dcm .dicom .ima",
     "picture": ".png .jpg .jpeg .bmp .gif",
     "tiff": ".ome.tif .ome.tiff .tif .tiff",
     "hdf5": ".h5 .hdf5 .hdf",
@@ -38,17 +42,25 @@ _UNSUPPORTED_FORMATS = {
 }
 _REFUSED = {end: advice for ends, advice in _UNSUPPORTED_FORMATS.items() for end in ends.split()}
 _FORMATS = {end: name for name, ends in _SUFFIXES.items() for end in ends.split()} | dict.fromkeys(_REFUSED, "refused")
+_UID = re.compile(r"\d+(\.\d+){2,}")
 
 
 def container(path: Path) -> Path:
-    """Return the HDF5 file, or the Zarr or N5 folder, that the path points into, or else the path itself."""
+    """Return the HDF5 file, or the Zarr, N5 or DICOM folder, that the path points into, or else the path itself."""
     if _parse_extension(path):
         return path
+    if is_series_in_folder(path):
+        return path.parent
     for parent in path.parents:
         kind = _FORMATS.get(_parse_extension(parent).lower())
         if (kind == "hdf5" and parent.is_file()) or (kind == "ome_zarr" and is_zarr(parent)) or _is_n5(parent):
             return parent
     return path
+
+
+def is_series_in_folder(path: Path) -> bool:
+    """Return whether the path names a DICOM series by its UID, among others in one folder."""
+    return bool(_UID.fullmatch(path.name)) and not path.exists() and path.parent.is_dir() and not is_zarr(path.parent)
 
 
 def exists(path: Path) -> bool:
@@ -71,12 +83,14 @@ def format_name(path: Path) -> str:
     """Return the name of the module that reads the path. A folder is a Zarr, an N5, a DICOM series or slices."""
     if is_zarr(path):
         return "ome_zarr"
+    if is_series_in_folder(path):
+        return "dicom"
     suffix = file_extension(path).lower()
     if path.is_dir() and _FORMATS.get(suffix) not in ("ome_zarr", "n5"):
-        return "dicom" if any(map(_is_dicom, image_files(innermost_folder(path)))) else "slices"
+        return "dicom" if any(map(is_dicom, image_files(innermost_folder(path)))) else "slices"
     if suffix in _REFUSED:
         raise InputError(f"{path}: Segwright does not read this format. It is {_REFUSED[suffix]}")
-    if not suffix and not _is_dicom(path):
+    if not suffix and not is_dicom(path):
         raise InputError(f"{path}: has an ending that Segwright does not read. Convert it to {READABLE_FORMATS}.")
     return _FORMATS.get(suffix, "dicom")
 
@@ -94,7 +108,7 @@ def is_collection(path: Path) -> bool:
 def image_files(folder: Path) -> list[Path]:
     """Return the images directly in a folder, sorted, without hidden files such as macOS's `._a.tif`."""
     paths = (path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and not is_collection(path))
-    found = drop_voxel_files([path for path in paths if _parse_extension(path) or path.is_dir() or _is_dicom(path)])
+    found = drop_voxel_files([path for path in paths if _parse_extension(path) or path.is_dir() or is_dicom(path)])
     converted = {stem(path) for path in found if file_extension(path).lower() not in _REFUSED}
     return [path for path in found if file_extension(path).lower() not in _REFUSED or stem(path) not in converted]
 
@@ -141,7 +155,7 @@ def _is_n5(path: Path) -> bool:
     return path.name.lower().endswith(".n5") and path.is_dir()
 
 
-def _is_dicom(path: Path) -> bool:
+def is_dicom(path: Path) -> bool:
     """Return whether the file is DICOM. A file without an extension, as scanners write, is judged by its content."""
     known = _parse_extension(path)
     if known or not path.is_file() or path.name.upper() == "DICOMDIR":

@@ -1,0 +1,128 @@
+"""A paragraph of methods, written from a run's plan and from the scores."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from segwright.errors import format_list, format_shape
+from segwright.evaluation.caveats import find_caveats
+from segwright.metrics.intervals import BOOTSTRAP_SAMPLES
+from segwright.metrics.lesions import LESION_RULES
+from segwright.metrics.scores import Scores, list_patients
+from segwright.planning.plan import DataProfile, Plan
+from segwright.version import __version__
+
+_OPTIMIZERS = {"muon": "Muon", "adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}
+_SCHEDULES = {"trapezoid": "trapezoidal", "poly": "polynomial"}
+
+
+class TrainedFold(NamedTuple):
+    """What the paragraph says of one trained model."""
+
+    release: str
+    plan: Plan
+    data: DataProfile
+    cases: int
+    steps: int
+
+
+def write_methods(scores: Scores, folds: Sequence[TrainedFold]) -> str:
+    """Return the paragraph. Without `folds`, it describes only the evaluation."""
+    sentences = [*(_describe_training(folds) if folds else ()), *_describe_evaluation(scores, len(folds))]
+    return " ".join([*sentences, *(caveat.text for caveat in find_caveats(scores))]) + "\n"
+
+
+def _describe_training(folds: Sequence[TrainedFold]) -> list[str]:
+    release, plan, data, *_ = folds[0]
+    architecture = plan.architecture(data)
+    unit = "mm" if data.unit == "mm" else "input voxels"
+    spacing = [size for axis, size in enumerate(plan.target_spacing) if axis != plan.slice_axis]
+    grid = f"{format_shape(spacing)} {unit}" + ("" if plan.slice_axis is None else " in plane, and seen slice by slice")
+    scaled = "scaled to one size, " if plan.image_side else ""
+    windows = [f"clipped to {each.clip[0]:g} to {each.clip[1]:g} and " for each in plan.normalisation if each.clip]
+    is_fixed = all(each.mean is not None for each in plan.normalisation)
+    statistics = "the training set's" if is_fixed else "each image's own"
+    network = f"The network was a {data.dims if plan.slice_axis is None else 2}D U-Net, {architecture.describe()}"
+    if architecture.is_custom:
+        network = "The network was the authors' own"
+    parameters = f"{architecture.cost(plan.patch).parameters / 1e6:.2g} million parameters"
+    steps, cases = (_format_span([getattr(fold, key) for fold in folds]) for key in ("steps", "cases"))
+    optimizer = plan.optimizer
+    schedule = _SCHEDULES.get(plan.schedule.name, plan.schedule.name)
+    methods = format_list((name.replace("_", " ") for name in plan.methods), 20)
+    return [
+        f"We trained with Segwright {release} to segment {format_list((s.name for s in data.labels.structures), 30)}.",
+        f"Images were {scaled}resampled to {grid}.",
+        f"Intensities were {''.join(windows[:1])}standardised by {statistics} statistics.",
+        f"{network} ({parameters}).",
+        f"It was trained on {cases} cases{' in each fold' if len(folds) > 1 else ''}, for {steps} steps of "
+        f"{plan.batch * plan.accumulate} patches of {format_shape(plan.patch)} voxels, with {_describe_loss(plan)}"
+        f"{_OPTIMIZERS[optimizer.name]} at a peak learning rate of {optimizer.lr:g}, and a {schedule} schedule.",
+        *_describe_augmentation(plan),
+        *(["Structures that were not drawn in a case were left out of its loss and scores."] * plan.partial_labels),
+        *([f"Training also used {methods}."] if methods else []),
+        "Whole images were predicted in overlapping windows, and resampled to their own grid.",
+        *(
+            ["Small stray pieces of structures that were one piece in every label were removed."]
+            * _removes_strays(plan)
+        ),
+    ]
+
+
+def _describe_loss(plan: Plan) -> str:
+    return "a loss of cross-entropy and Dice, " if hasattr(plan, "loss") and not plan.custom.loss else ""
+
+
+def _removes_strays(plan: Plan) -> bool:
+    return hasattr(plan, "postprocessing") and any(plan.postprocessing.strays)
+
+
+def _describe_augmentation(plan: Plan) -> list[str]:
+    config = plan.augmentation
+    if config.recipe == "nnunet":
+        return ["Augmentation followed nnU-Net."]
+    used = {
+        "mirroring": config.mirror_axes,
+        "rotation": config.turn_axes or (config.warp_share and config.rotation_degrees),
+        "scaling": config.warp_share and config.scale,
+        **{name: getattr(config, name) for name in ("brightness", "contrast", "gamma", "noise")},
+    }
+    names = [name for name, amount in used.items() if amount]
+    return [f"Patches were augmented by random {format_list(names, 20)}."] if names else []
+
+
+def _describe_evaluation(scores: Scores, folds: int) -> list[str]:
+    patients = len(set(list_patients(scores["cases"])))
+    cases = f"{len(scores['cases'])} cases" + (f" of {patients} patients" if patients < len(scores["cases"]) else "")
+    unit = "patients" if patients < len(scores["cases"]) else "cases"
+    computed = {score for by_score in scores["statistics"].values() for score in by_score}
+    sentences = [f"Predictions of {cases} were scored with Segwright {__version__}."]
+    if folds > 1:
+        sentences = [f"We scored the out-of-fold predictions of a {folds}-fold cross-validation, on {cases}."]
+    sentences += [
+        "Surface Dice, the 95th-percentile Hausdorff distance (HD95, the larger of both directions) and the mean "
+        "symmetric surface distance were measured between the centres of surface voxels.",
+        "A structure that was wholly missed or invented had a Dice of 0 and no distances, and one in neither mask was "
+        "left out.",
+        "The volume error is the absolute difference as a percentage of the true volume.",
+    ]
+    if "lesion_dice" in computed:
+        dilation, least = LESION_RULES[scores["lesion_rules"]]
+        smallest = f", and true lesions of at most {least:g} cubic mm left out" * ("volume_difference_ml" in computed)
+        sentences.append(f"Lesions were scored as in BraTS 2023, with a dilation of {dilation} voxel(s){smallest}.")
+    if "cldice" in computed:
+        sentences.append("Centrelines were scored with clDice.")
+    if "panoptic_quality" in computed:
+        sentences.append("Objects were matched at an IoU of 0.5 for accuracy and panoptic quality.")
+    sentences.append(
+        f"Intervals of means are 95% percentile intervals of {BOOTSTRAP_SAMPLES} bootstrap samples of {unit}."
+    )
+    if "comparison" in scores:
+        sentences.append(
+            f"The two sets of predictions were compared with two-sided Wilcoxon signed-rank tests over {unit}, with "
+            "Holm's correction for the number of classes."
+        )
+    return sentences
+
+
+def _format_span(numbers: Sequence[int]) -> str:
+    return " to ".join(dict.fromkeys(f"{number:,}" for number in (min(numbers), max(numbers))))
