@@ -101,9 +101,6 @@ def _copy_descriptions(data: Path, side: Path) -> None:
 def score(name: str, masks: Path, unseen: Path) -> float:
     """Return the set's score of some masks. Dice is the mean over cases and then classes; accuracy pools objects."""
     public = SETS[name]
-    if public.score == "AJI":
-        pairs = [(path, next(masks.glob(f"{path.stem}.[pt]*"))) for path in (unseen / "labels").iterdir()]
-        return float(np.mean([aggregated_jaccard(*(segwright.read(p).array for p in pair)) for pair in pairs]))
     if public.score == "IoU":  # on the sections that were drawn: three of em-vnc-mito's twenty are blank
         truth, found = (
             segwright.read(next(folder.glob("*.tif"))).array[0] > 0 for folder in (unseen / "labels", masks)
@@ -114,21 +111,5 @@ def score(name: str, masks: Path, unseen: Path) -> float:
         objects = scores["objects"]
         matched = next(iter(objects["matched"].values()))  # at IoU 0.5
         accuracy = matched / (objects["true"] + objects["predicted"] - matched)
-        return accuracy if public.score == "accuracy" else 1 - objects["adapted_rand_error"]
+        return {"accuracy": accuracy, "AJI": objects["aji"], "Rand": 1 - objects["adapted_rand_error"]}[public.score]
     return scores["classes"]["0"]["dice"] if public.score == "Dice of 0" else scores["mean"]["dice"]
-
-
-def aggregated_jaccard(truth: np.ndarray, found: np.ndarray) -> float:
-    """Return Kumar's AJI: each true object with the one that matches it best, and all unused ones in the union."""
-    shared = np.zeros((int(truth.max()) + 1, int(found.max()) + 1))
-    np.add.at(shared, (truth.ravel(), found.ravel()), 1)
-    true_sizes = shared.sum(1)[1:]
-    found_sizes = shared.sum(0)[1:]
-    shared = shared[1:, 1:]
-    if not shared.size:
-        return 0.0
-    unions = true_sizes[:, None] + found_sizes - shared
-    is_met = shared.any(1)
-    best = (shared / np.maximum(unions, 1)).argmax(1)[is_met]
-    union = unions[is_met, best].sum() + true_sizes[~is_met].sum() + np.delete(found_sizes, best).sum()
-    return float(shared[is_met, best].sum() / union)

@@ -40,7 +40,12 @@ def test_a_cross_validation_is_scored_out_of_fold(tmp_path, command):
     assert ["lesion_dice" in rows for rows in scores["statistics"].values()] == [False, True]
     assert "Surface Dice at 3 mm" in (tmp_path / "paper/table.md").read_text()
     methods = (tmp_path / "paper/methods.txt").read_text()
-    for words in ("to segment liver, tumour", "4 cases in each fold, for 12 steps", "3-fold", "6 cases of 3 patients"):
+    for words in (
+        "to segment liver and tumour",
+        "4 cases in each fold, for 12 steps",
+        "3-fold",
+        "6 cases of 3 patients",
+    ):
         assert words in methods
     (tmp_path / "run/validation.json").unlink()
     assert "is not finished" in command("evaluate", tmp_path / "run", data).err
@@ -93,3 +98,12 @@ def test_a_later_paper_replaces_only_what_is_unedited(masks):
 )
 def test_a_wrong_tolerance_is_refused(masks, command, tolerance, message):
     assert message in command("evaluate", masks / "near", masks / "data/labels", "--tolerance", tolerance).err
+
+
+def test_an_unnamed_class_counts_as_lesions_once_a_case_lacks_it(masks):
+    def scored():
+        return segwright.evaluate(masks / "far", masks / "near")["statistics"]["1"]
+
+    assert "lesion_dice" not in scored()
+    toy.save(masks / "near/c0.nii.gz", np.zeros((16, 16, 8), np.uint8))
+    assert scored()["false_positives"]["mean"] == 1 / 8

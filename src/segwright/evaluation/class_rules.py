@@ -1,6 +1,7 @@
 """Choose how each class is scored: its tolerance, and whether it is made of lesions or of vessels."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -9,12 +10,13 @@ from segwright.data.labels.scheme import Structure
 from segwright.errors import InputError, format_list
 from segwright.evaluation.evaluator import Request
 from segwright.metrics.centrelines import is_tubular
+from segwright.metrics.lesions import LESION_KEYS
 from segwright.metrics.scores import Scores, ScoringRules, score_case
 from segwright.volumes.volume import Volume
 
 
 class ClassRules:
-    """A class's name decides. One with a name that says nothing counts as lesions, unless its truth is tubular."""
+    """A class's name decides. One with a name that says nothing is judged by its truth."""
 
     def __init__(self, request: Request, kinds: Mapping[str, str], ignore: int | None) -> None:
         self._request = request
@@ -52,6 +54,15 @@ class ClassRules:
         """Return each class's scores for a case in which neither mask holds it."""
         empty = Volume.from_spacing(np.zeros((1, 2, 2), np.uint8))
         return score_case(empty, empty, self.for_case(structures, empty)._replace(drawn=drawn))["classes"]
+
+    def drop_needless_lesions(self, structures: Sequence[Structure], cases: Collection[Scores]) -> None:
+        """Remove the scores of lesions from an unnamed class that is one piece in every truth, as an organ is."""
+        for structure in filter(self._is_unknown, structures):
+            rows = [case["classes"][structure.name] for case in cases]
+            is_single = all(row.get("true_lesions") in (1, None) for row in rows)
+            if is_single and not self._request.lesions and self._kinds.get(structure.name) != "lesion":
+                for row, key in product(rows, LESION_KEYS):
+                    row.pop(key, None)
 
     def require_known_classes(self, structures: Sequence[Structure]) -> None:
         """Refuse a tolerance for a class that there is not."""

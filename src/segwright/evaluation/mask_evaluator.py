@@ -115,6 +115,7 @@ class MaskEvaluator(Evaluator):
         for name, case in cases.items():
             absent = rules.score_absent(structures, description.drawn.get(name))
             case["classes"] = {key: case["classes"].get(key, row) for key, row in absent.items()}
+        rules.drop_needless_lesions(structures, cases.values())
         predicted_values -= {0, description.ignore}
         true_values -= {0, description.ignore}
         if predicted_values and true_values and predicted_values.isdisjoint(true_values):

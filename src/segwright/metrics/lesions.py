@@ -18,6 +18,7 @@ class LesionRules(NamedTuple):
 
 
 LESION_RULES = {"glioma": LesionRules(3, 50), "meningioma": LesionRules(1, 50), "metastases": LesionRules(1, 2)}
+LESION_KEYS = ("true_lesions", "found_lesions", "false_positives", "lesion_sensitivity", "lesion_f1", "lesion_dice")
 
 
 def score_lesions(predicted: Array, truth: Array, rules: LesionRules, voxel_ml: float | None) -> dict[str, Any]:

@@ -63,9 +63,9 @@ def _note_classes(scores: Scores) -> list[str]:
     for name, row in scores["classes"].items():
         if row["missed"] or row["invented"]:
             counts = f"wholly missed in {row['missed']} case(s) and invented in {row['invented']}"
-            notes.append(f"{name} was {counts}, which have a Dice of 0 and no distances.")
+            notes.append(f"The class {name} was {counts}, which have a Dice of 0 and no distances.")
         if "lesions" in row:
             lesions = row["lesions"]
             counts = f"{lesions['found_lesions']} of {lesions['true_lesions']} lesions were found"
-            notes.append(f"Of {name}, {counts}, with {lesions['false_positives']} false positive(s).")
+            notes.append(f"In the class {name}, {counts}, with {lesions['false_positives']} false positive(s).")
     return notes

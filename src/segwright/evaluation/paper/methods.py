@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from segwright.errors import format_list, format_shape
+from segwright.errors import format_shape
 from segwright.evaluation.caveats import find_caveats
 from segwright.metrics.intervals import BOOTSTRAP_SAMPLES
 from segwright.metrics.lesions import LESION_RULES
@@ -33,47 +33,59 @@ def write_methods(scores: Scores, folds: Sequence[TrainedFold]) -> str:
 
 def _describe_training(folds: Sequence[TrainedFold]) -> list[str]:
     release, plan, data, *_ = folds[0]
-    architecture = plan.architecture(data)
-    unit = "mm" if data.unit == "mm" else "input voxels"
-    spacing = [size for axis, size in enumerate(plan.target_spacing) if axis != plan.slice_axis]
-    grid = f"{format_shape(spacing)} {unit}" + ("" if plan.slice_axis is None else " in plane, and seen slice by slice")
-    scaled = "scaled to one size, " if plan.image_side else ""
-    windows = [f"clipped to {each.clip[0]:g} to {each.clip[1]:g} and " for each in plan.normalisation if each.clip]
-    is_fixed = all(each.mean is not None for each in plan.normalisation)
-    statistics = "the training set's" if is_fixed else "each image's own"
-    network = f"The network was a {data.dims if plan.slice_axis is None else 2}D U-Net, {architecture.describe()}"
-    if architecture.is_custom:
-        network = "The network was the authors' own"
-    parameters = f"{architecture.cost(plan.patch).parameters / 1e6:.2g} million parameters"
-    steps, cases = (_format_span([getattr(fold, key) for fold in folds]) for key in ("steps", "cases"))
-    optimizer = plan.optimizer
+    classes = [f"label {s.name}" if s.name.isdecimal() else s.name for s in data.labels.structures]
+    sentences = [f"We trained a model with Segwright {release} to segment {_join(classes)}."]
+    sentences += _describe_preprocessing(plan, data)
+    sentences.append(_describe_network(plan, data))
+    steps = _format_span([fold.steps for fold in folds])
+    cases = _format_span([fold.cases for fold in folds]) + (" cases in each fold" if len(folds) > 1 else " cases")
+    patches = f"{plan.batch * plan.accumulate} patches of {format_shape(plan.patch)} voxels"
+    sentences.append(f"It was trained on {cases}, for {steps} steps of {patches}.")
+    if hasattr(plan, "loss") and not plan.custom.loss:
+        sentences.append("The loss combined cross-entropy and Dice.")
+    rate = f"a peak learning rate of {plan.optimizer.lr:g}"
     schedule = _SCHEDULES.get(plan.schedule.name, plan.schedule.name)
-    methods = format_list((name.replace("_", " ") for name in plan.methods), 20)
-    return [
-        f"We trained with Segwright {release} to segment {format_list((s.name for s in data.labels.structures), 30)}.",
-        f"Images were {scaled}resampled to {grid}.",
-        f"Intensities were {''.join(windows[:1])}standardised by {statistics} statistics.",
-        f"{network} ({parameters}).",
-        f"It was trained on {cases} cases{' in each fold' if len(folds) > 1 else ''}, for {steps} steps of "
-        f"{plan.batch * plan.accumulate} patches of {format_shape(plan.patch)} voxels, with {_describe_loss(plan)}"
-        f"{_OPTIMIZERS[optimizer.name]} at a peak learning rate of {optimizer.lr:g}, and a {schedule} schedule.",
-        *_describe_augmentation(plan),
-        *(["Structures that were not drawn in a case were left out of its loss and scores."] * plan.partial_labels),
-        *([f"Training also used {methods}."] if methods else []),
-        "Whole images were predicted in overlapping windows, and resampled to their own grid.",
-        *(
-            ["Small stray pieces of structures that were one piece in every label were removed."]
-            * _removes_strays(plan)
-        ),
-    ]
+    sentences.append(f"The optimizer was {_OPTIMIZERS[plan.optimizer.name]}, with {rate} and a {schedule} schedule.")
+    sentences += _describe_augmentation(plan)
+    if plan.partial_labels:
+        sentences.append("Structures that were not drawn in a case were left out of its loss and scores.")
+    if plan.methods:
+        sentences.append(f"Training also used {_join([name.replace('_', ' ') for name in plan.methods])}.")
+    mirroring = ", with mirroring as far as that was quick," if plan.augmentation.mirror_axes else ""
+    sentences.append(f"Whole images were predicted in overlapping windows{mirroring} and resampled to their own grid.")
+    if hasattr(plan, "postprocessing") and any(plan.postprocessing.strays):
+        sentences.append("Small stray pieces of structures that were one piece in every label were removed.")
+    return sentences
 
 
-def _describe_loss(plan: Plan) -> str:
-    return "a loss of cross-entropy and Dice, " if hasattr(plan, "loss") and not plan.custom.loss else ""
+def _describe_preprocessing(plan: Plan, data: DataProfile) -> list[str]:
+    spacing = [size for axis, size in enumerate(plan.target_spacing) if axis != plan.slice_axis]
+    grid = f"{format_shape(spacing)} {'mm' if data.unit == 'mm' else 'input voxels'}"
+    if plan.slice_axis is not None:
+        grid += " in plane, and seen slice by slice"
+    scaled = "scaled to one size and " if plan.image_side else ""
+    schemes = []
+    for channel in plan.normalisation:
+        window = f"clipped to the range {channel.clip[0]:g} to {channel.clip[1]:g} and " if channel.clip else ""
+        owner = "each image's own" if channel.mean is None else "the training set's"
+        schemes.append(f"{window}standardised by {owner} statistics")
+    if len(set(schemes)) > 1:
+        schemes = [f"{scheme} in the channel {name}" for scheme, name in zip(schemes, data.channels, strict=True)]
+    return [f"Images were {scaled}resampled to {grid}.", f"Intensities were {_join(list(dict.fromkeys(schemes)))}."]
 
 
-def _removes_strays(plan: Plan) -> bool:
-    return hasattr(plan, "postprocessing") and any(plan.postprocessing.strays)
+def _describe_network(plan: Plan, data: DataProfile) -> str:
+    if plan.custom.network:
+        return "The network was the authors' own."
+    architecture = plan.architecture(data)
+    size = f"{architecture.cost(plan.patch).parameters / 1e6:.2g} million parameters"
+    kind = "transformer" if plan.transformer.enabled else "U-Net"
+    dims = data.dims if plan.slice_axis is None else 2
+    return f"The network was a {dims}D {kind} of {size} ({architecture.describe()})."
+
+
+def _join(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def _describe_augmentation(plan: Plan) -> list[str]:
@@ -87,7 +99,7 @@ def _describe_augmentation(plan: Plan) -> list[str]:
         **{name: getattr(config, name) for name in ("brightness", "contrast", "gamma", "noise")},
     }
     names = [name for name, amount in used.items() if amount]
-    return [f"Patches were augmented by random {format_list(names, 20)}."] if names else []
+    return [f"Patches were augmented by random {_join(names)}."] if names else []
 
 
 def _describe_evaluation(scores: Scores, folds: int) -> list[str]:
