@@ -51,6 +51,8 @@ def test_a_result_converts_back_and_a_bare_label_lies_as_its_images_array(model,
         back, array = result.to_simpleitk(), sitk.GetArrayFromImage(label)
         assert back.IsSameImageGeometryAs(image)
     assert segwright.evaluate([back], [label])["mean"] == segwright.evaluate([back], [array])["mean"] == expected
+    assert segwright.evaluate([result], [array])["mean"] == expected
+    assert np.asarray(result).shape == array.shape
     checked = segwright.check([image], labels=[array])
     assert (checked["faults"], checked["warnings"]) == ([], [])
 
@@ -99,3 +101,10 @@ def test_any_wrong_argument_is_an_input_error(model, toy_run, toy_data, tmp_path
                     continue
                 assert function is segwright.check, (function, name)
                 assert result["faults"]
+
+
+def test_without_an_output_a_folder_gives_its_masks_by_name(model, toy_data):
+    results = segwright.predict(model, toy_data / "images", tta="none")
+    assert list(results) == [f"case{index}" for index in range(6)]
+    (result,) = segwright.predict(model, toy_data / "images/case3.nii.gz", tta="none")
+    np.testing.assert_array_equal(result, results["case3"])

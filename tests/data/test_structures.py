@@ -35,12 +35,16 @@ def drawn(root, **settings):
     return [case.drawn for case in opened(root, **settings).dataset.cases.values()]
 
 
-@pytest.mark.parametrize("name", ["GTVp", "PTV_70", "liver_tumor", "Glioma", "kidney cyst", "brain mets", "WMH"])
+@pytest.mark.parametrize(
+    "name", ["GTVp", "PTV_70", "liver_tumor", "Glioma", "kidney cyst", "brain mets", "WMH", "Liver_HCC"]
+)
 def test_lesions_by_name(name):
     assert (is_lesion(name), is_organ(name)) == (True, False)
 
 
-@pytest.mark.parametrize("name", ["Parotid_L", "SpinalCord", "spinalcord", "rib_left_3", "Stomach", "LV", "Oesophagus"])
+@pytest.mark.parametrize(
+    "name", ["Parotid_L", "SpinalCord", "spinalcord", "rib_left_3", "Stomach", "LV", "Oesophagus", "Lung_LT"]
+)
 def test_organs_by_name(name):
     assert (is_lesion(name), is_organ(name)) == (False, True)
 
@@ -100,3 +104,16 @@ def test_values_are_selected_by_their_names_or_numbers_and_scored_so(toy_data, t
 def test_a_wrong_selection_is_refused(tmp_path, structures, message):
     with pytest.raises(segwright.InputError, match=message):
         opened(write(tmp_path, ["liver", "spleen"]), structures=structures)
+
+
+def test_an_organ_with_an_unknown_abbreviation_is_unclear():
+    assert not is_organ("Bladder_TCC")
+
+
+def test_a_merged_organ_that_lacks_a_part_is_not_drawn(tmp_path):
+    write(tmp_path, ["Parotid_L", "Parotid_R", "liver"], ["Lt Parotid", "Parotid_R", "liver"], ["Parotid_R", "liver"])
+    structures = ["parotid=Parotid_L|Parotid_R", "liver"]
+    assert drawn(tmp_path, structures=structures) == [None, None, ("liver",)]
+    assert segwright.check(tmp_path, settings={"structures": structures})["faults"] == []
+    scores = segwright.evaluate(tmp_path / "labels", tmp_path, structures=structures)
+    assert scores["cases"]["c2"]["classes"]["parotid"]["drawn"] is False

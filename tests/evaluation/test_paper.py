@@ -107,3 +107,10 @@ def test_an_unnamed_class_counts_as_lesions_once_a_case_lacks_it(masks):
     assert "lesion_dice" not in scored()
     toy.save(masks / "near/c0.nii.gz", np.zeros((16, 16, 8), np.uint8))
     assert scored()["false_positives"]["mean"] == 1 / 8
+
+
+def test_a_comparison_says_that_the_other_model_trained_on_these_cases(toy_run, toy_data, tmp_path):
+    segwright.predict(toy_run, toy_data / "images", tmp_path / "out", tta="none")
+    scores = segwright.evaluate(toy_data / "labels", toy_data, compare=tmp_path / "out", paper=tmp_path / "paper")
+    assert len(scores["other_training_cases"]) == 4
+    assert "4 of these 6 cases trained the other model" in (tmp_path / "paper/comparison.md").read_text()

@@ -149,11 +149,11 @@ def _evaluate(request: Request, other: Path | None, task: str | None) -> Evaluat
     if other is None:
         evaluation = _score(first, task)
         return evaluation._replace(scores=add_caveats(evaluation.scores | facts))
-    second, _ = open_predictions(request._replace(predictions=other))
+    second, other_facts = open_predictions(request._replace(predictions=other))
     known = second.known.model_copy(update=first.known.model_dump(exclude_defaults=True))  # one truth serves both
     evaluation = _score(first._replace(known=known), task)
     scores = evaluation.scores | facts
-    return evaluation._replace(scores=add_caveats(scores | _compare(scores, second._replace(known=known))))
+    return evaluation._replace(scores=add_caveats(scores | _compare(scores, second._replace(known=known), other_facts)))
 
 
 def _write_report(
@@ -189,10 +189,10 @@ def _score(request: Request, task: str | None) -> Evaluation:
     return evaluator.score_files(request._replace(predictions=path))
 
 
-def _compare(scores: Scores, request: Request) -> Scores:
+def _compare(scores: Scores, request: Request, facts: Scores) -> Scores:
     """Return the entries to add to `scores` for the comparison with the request's predictions."""
     evaluator = find_evaluator(scores.get("task"))
-    other = _score(request, evaluator.task).scores
+    other = _score(request, evaluator.task).scores | facts
     unpaired = sorted(scores["cases"].keys() ^ other["cases"].keys())
     if unpaired:
         cause = f"only one of the two has a prediction for {format_list(unpaired)}"
@@ -200,6 +200,8 @@ def _compare(scores: Scores, request: Request) -> Scores:
     keys: Scores = {"comparison": evaluator.compare(scores, other)}
     if other.get("edited") or other.get("edited_table"):
         keys["other_edited"] = other.get("edited") or list(other["cases"])
+    if other.get("held_out") is False:
+        keys["other_training_cases"] = other.get("training_cases") or list(other["cases"])
     return keys
 
 

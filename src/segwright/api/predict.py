@@ -1,5 +1,6 @@
 """`segwright.predict`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -138,11 +139,17 @@ def predict(
 
 def _predict_in_memory(model: Model, inputs: Any, options: Options, share: slice) -> Any:
     model.check_options(options)
+    has_names = isinstance(inputs, Mapping)
+    if are_paths(inputs) and not model.preprocessor.takes_texts:
+        request = Request(models=[model], inputs=parse_paths(inputs), out=Path(os.devnull))
+        has_names = any(files[0] not in request.inputs for files in request.cases.values())
+        request.faults.refuse()
+        inputs = request.cases
     cases = name_cases([inputs] if is_path(inputs) else inputs, "inputs")
     if share.step == 0:
         raise InputError("The step is 0. Give another.")
     results = {name: model.task.result(model.predict_case(cases[name], options)) for name in list(cases)[share]}
-    return results if isinstance(inputs, Mapping) else list(results.values())
+    return results if has_names else list(results.values())
 
 
 def _open(model: Model, image: Any) -> Volume:

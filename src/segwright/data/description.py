@@ -48,6 +48,7 @@ class Description:
     named: dict[str, int] = field(default_factory=dict)  # the label value of each named mask, by `spelling_key`
     drawn: dict[str, tuple[str, ...]] = field(default_factory=dict)  # annotated classes, by case. Default: all
     lists_drawn: bool = False  # whether there is an `annotated.json`
+    skipped: dict[Path, frozenset[int]] = field(default_factory=dict)  # by label, the values drawn only in part
     renumbered: dict[int, int] | None = None  # with `structures`: the class of each stored value. Others become 0
     grids: dict[Path, Path] = field(default_factory=dict)  # the image that each RTSTRUCT or DICOM-SEG is drawn on
     kinds: dict[str, str] = field(default_factory=dict)  # `organ` or `lesion`, by class, where DICOM objects say so

@@ -101,6 +101,9 @@ def _split_caveats(scores: Scores, scored: int) -> Iterator[Caveat]:
     elif scores.get("same_image"):
         text = "The model trained on other parts of the same image, so the scores say little of other images."
         yield Caveat("part of the training image", text)
+    if scores.get("other_training_cases"):
+        text = f"{len(scores['other_training_cases'])} of these {scored} cases trained the other model"
+        yield Caveat("not held out from the other", f"{text}, which flatters it in the comparison.", is_warning=True)
     if scores.get("tuned"):
         text = f"These cases also chose {' and '.join(scores['tuned'])}, which flatters their scores a little."
         yield Caveat("also used for tuning", text)

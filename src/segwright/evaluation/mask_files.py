@@ -184,7 +184,7 @@ def _find_true_masks(
         for error in dataset.left_out:
             log.warning("%s Its case is left out.", error)
         masks = {name: case.label for name, case in dataset.cases.items()}
-        return masks, add_valid_masks(read_description(dataset.root), dataset.root, masks), dataset
+        return masks, add_valid_masks(dataset.description, dataset.root, masks), dataset
     masks = rename_after_images(list_labels(truth), predicted) if is_collection(truth) else {stem(truth): truth}
     if stem(truth) in predicted and stem(truth) not in masks and is_stack(truth):
         masks = {stem(truth): truth}

@@ -119,8 +119,11 @@ def _choose_form(score: str, typical: float) -> str:
 
 def _title(scores: Scores, name: str, score: str) -> str:
     title = _TITLES.get(score, score).format(unit=scores["unit"])
-    if score != "surface_dice":
-        return title
+    return f"{title} at {format_tolerance(scores, name)}" if score == "surface_dice" else title
+
+
+def format_tolerance(scores: Scores, name: str) -> str:
+    """Return a class's tolerance of surface Dice, or its range over the cases, with the unit."""
     tolerances = [case["classes"][name].get("tolerance", case["tolerance"]) for case in scores["cases"].values()]
     span = " to ".join(dict.fromkeys(f"{end:.3g}" for end in (min(tolerances), max(tolerances))))
-    return f"{title} at {span} {scores['unit']}"
+    return f"{span} {scores['unit']}"

@@ -50,4 +50,6 @@ def open_predictions(request: Request) -> tuple[Request, Scores]:
 def describe_fold(run: RunFolder) -> TrainedFold:
     """Return what a paragraph of methods says of a finished run."""
     record = run.read_record()
-    return TrainedFold(record.release, record.plan, record.data, len(record.train), read_record(run.final)["step"])
+    steps = read_record(run.final)["step"]
+    trained, held_out = ({record.patients.get(name) for name in side} for side in (record.train, record.validation))
+    return TrainedFold(record.release, record.plan, record.data, len(record.train), steps, trained.isdisjoint(held_out))

@@ -9,7 +9,7 @@ from segwright.errors import InputError, format_shape
 from segwright.volumes.base import BaseVolume
 from segwright.volumes.box import Array, Shape
 from segwright.volumes.foreign import convert_image
-from segwright.volumes.volume import Volume
+from segwright.volumes.volume import SimpleItkHeader, Volume
 
 _COLOUR_CHANNELS = (3, 4)
 
@@ -58,7 +58,7 @@ def pair_volumes(first: Any, second: Any, name: str) -> tuple[Volume, Volume]:
     if is_array(second) and (not is_array(first) or len(first.shape) < len(second.shape)):
         return pair_volumes(second, first, name)[::-1]
     grid = to_volume(second, name)
-    is_reversed = _is_simpleitk(second) and grid.order == "ijk"  # as SimpleITK's own arrays are
+    is_reversed = isinstance(grid.header, SimpleItkHeader)
     array = _put_channels_first(_to_numpy(first, name), grid.shape[::-1] if is_reversed else grid.shape, name)
     array = np.moveaxis(array.T, -1, 0) if is_reversed else array
     return Volume(array, grid.affine, unit=grid.unit, placed=grid.placed, order=grid.order), grid

@@ -10,7 +10,7 @@ import numpy as np
 from segwright.errors import InputError
 from segwright.volumes.formats.guards import guard_voxels, wrap_errors
 from segwright.volumes.orientation import channels_first, ras_affine
-from segwright.volumes.volume import Volume
+from segwright.volumes.volume import SimpleItkHeader, Volume
 
 _KEYS_OF_PLACED_FILES = {"qform_code", "ITK_InputFilterName", "0020|0037"}
 
@@ -45,12 +45,12 @@ def convert_image(image: object) -> Volume | None:
 
 def _from_simpleitk(image: Any, array: Any) -> Volume:
     if _is_placed(image):
-        return Volume(array, ras_affine(image, image.GetSpacing()))
+        return Volume(array, ras_affine(image, image.GetSpacing()), header=SimpleItkHeader())
     keys = set(image.GetMetaDataKeys())
     if "0028|0010" in keys:  # DICOM's Rows
         has_size = "0028|0030" in keys or "0018|1164" in keys  # PixelSpacing or ImagerPixelSpacing
         affine = np.diag([*[*image.GetSpacing(), 1][:3], 1])
-        return Volume(array, affine, unit="mm" if has_size else "voxel", placed=False)
+        return Volume(array, affine, unit="mm" if has_size else "voxel", placed=False, header=SimpleItkHeader())
     # The spacing that ITK reads from a 2D file is a print resolution. Only the user can have set a z spacing.
     has_size = image.GetDimension() > 2 and image.GetSpacing()[2] != 1
     spacing = image.GetSpacing()[:3][::-1] if has_size else None

@@ -14,6 +14,10 @@ from segwright.volumes.box import Array
 from segwright.volumes.saving import save_for_user
 
 
+class SimpleItkHeader:
+    """Marks the grid of a SimpleITK image, whose own arrays have their axes in the reverse order."""
+
+
 class Volume(BaseVolume):
     """An image or a mask, 2D or 3D: a lazy channels-first array, and the affine from its indices to RAS."""
 
@@ -23,8 +27,9 @@ class Volume(BaseVolume):
         return Volume(**{field.name: getattr(base, field.name) for field in fields(base)})
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        """Return the voxels for `np.asarray`, without the channel axis if there is one channel."""
-        return np.array(self.array[0] if self.channels == 1 else self.array, dtype, copy=copy)
+        """Return the voxels for `np.asarray`, in their library's order of axes, and without a lone channel axis."""
+        array = self.in_order("zyx").array if isinstance(self.header, SimpleItkHeader) else self.array
+        return np.array(array[0] if self.channels == 1 else array, dtype, copy=copy)
 
     def to_nibabel(self) -> Any:
         """Return the volume as a `nibabel.Nifti1Image`."""

@@ -9,13 +9,15 @@ import numpy as np
 import pydicom
 import pytest
 import toy
+from stores import dicom_file
 
 import segwright
 from segwright import InputError
 from segwright.data.layouts.datasets import find_dataset
 from segwright.data.layouts.inputs import group_inputs
 from segwright.errors import Faults
-from segwright.volumes.structure_sets import read_structure_set
+from segwright.volumes.structure_sets import read_structure_set, write_structure_set
+from segwright.volumes.structures import NamedStructure
 
 PATIENTS = [f"P{index}" for index in range(6)]
 SETTINGS = toy.BARE | {"structures": ["Brainstem", {"Parotid": ["Parotid_L", "Parotid_R"]}, "Tumour=GTV*"]}
@@ -53,8 +55,8 @@ def test_check_says_what_it_took(run):
         "'parotid l' and 'lt parotid'",
     ):
         assert words in notes
-    assert "Brainstem, from 1 of 6 cases: an organ, so not drawn" in notes
-    assert "GTV, from 1 of 6 cases: a lesion, so absent" in notes
+    assert "Brainstem, from 1 of 6 cases (P2): an organ, so not drawn" in notes
+    assert "GTV, from 1 of 6 cases (P1): a lesion, so absent" in notes
 
 
 def test_every_format_holds_the_same_masks(run, tmp_path):
@@ -196,3 +198,57 @@ def test_the_run_keeps_its_structures(run):
     ]
     assert "Müller" not in (run / "run.json").read_text()
     assert pydicom.dcmread(next((run.parent / "data").rglob("IM0.dcm"))).PatientName == "Müller^Zoë"
+
+
+def test_an_organ_without_contours_is_absent_and_named(tmp_path):
+    for name, boxes in (("a", BOX), ("b", [])):
+        slices = archives.series(tmp_path / name, noise(ord(name)), name)
+        archives.rtstruct(tmp_path / name / "rs", slices, {"Kidney_L": boxes})
+    checked = segwright.check(tmp_path)
+    assert "count as absent: Kidney_L in b" in " ".join(checked["warnings"])
+    assert "have an empty label, and count as negatives: b" in " ".join(checked["notes"])
+
+
+def test_overlapping_segments_on_uneven_oblique_slices_go_round(tmp_path):
+    shape = (16, 16, 8)
+    masks = [archives.fill(shape, [box]) for box in (((2, 14), (2, 14), (1, 7)), ((5, 10), (5, 10), (2, 6)))]
+    structures = [NamedStructure(name, "", None) for name in ("Liver", "Tumour")]
+    for name in "abc":
+        folder = tmp_path / "archive" / name
+        image = np.random.default_rng(ord(name)).normal(0, 5, shape) + 100 * masks[0] + 100 * masks[1]
+        archives.series(folder / "ct", image, name, [0, 2, 4, 6, 9, 12, 15, 18], archives.OBLIQUE)
+        grid = segwright.read(folder / "ct")
+        nearest = np.unique(grid.header.sources, return_inverse=True)[1]
+        write_structure_set(
+            folder / "seg.dcm", "dicom_seg", folder / "ct", grid, structures, [m[..., nearest] for m in masks]
+        )
+    data = tmp_path / "archive"
+    model = segwright.train(data, tmp_path / "run", steps=40, settings=toy.BARE, quiet=True)
+    assert model.labels.overlap
+    scores = []
+    for name in (None, "rtstruct", "dicom-seg"):
+        segwright.predict(model, data, tmp_path / str(name), format=name)
+        scores.append(segwright.evaluate(tmp_path / str(name), data, report=tmp_path / f"{name}.html")["cases"])
+    assert scores[0] == scores[1] == scores[2]
+    assert scores[0]["a"]["classes"]["Liver"]["dice"] > 0.8
+
+
+def test_radiographs_have_segmentations_without_positions(tmp_path):
+    for index in range(3):
+        image, label = toy.blobs((24, 32), index, (1,))
+        folder = tmp_path / "archive" / f"P{index}" / "study"
+        uids = {key: archives.uid(key, index) for key in ("StudyInstanceUID", "SeriesInstanceUID")}
+        kind = "1.2.840.10008.5.1.4.1.1.1.1"
+        path = dicom_file(
+            folder / "dx" / "1.dcm", image.astype(np.uint8), kind, Modality="DX", PatientID=str(index), **uids
+        )
+        lung = [NamedStructure("Lung", "organ", None)]
+        write_structure_set(folder / "2.dcm", "dicom_seg", path, segwright.read(path), lung, [label.T[..., None] > 0])
+    data = tmp_path / "archive"
+    model = segwright.train(data, tmp_path / "run", steps=40, settings=toy.BARE, quiet=True)
+    segwright.predict(model, data, tmp_path / "png")
+    segwright.predict(model, data, tmp_path / "seg", format="dicom-seg")
+    scores = [segwright.evaluate(tmp_path / name, data)["mean"]["dice"] for name in ("png", "seg")]
+    assert scores[0] == scores[1] > 0.7
+    with pytest.raises(InputError, match="no position in space"):
+        segwright.predict(model, data, tmp_path / "rt", format="rtstruct")

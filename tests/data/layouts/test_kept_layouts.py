@@ -59,9 +59,11 @@ def test_a_bids_label_that_names_its_image_takes_that_alone(tmp_path):
 
 
 def test_of_two_raters_one_is_chosen_by_folder(tmp_path):
-    bids(tmp_path, [("anna", "dseg"), ("ben", "dseg")])
-    with pytest.raises(InputError, match="derivatives/anna/dseg, derivatives/ben/dseg"):
+    bids(tmp_path, [("anna", "space-orig_dseg"), ("ben", "dseg")])
+    with pytest.raises(InputError, match="derivatives/anna/space-orig_dseg, derivatives/ben/dseg"):
         find_dataset(tmp_path)
+    (tmp_path / "derivatives/ben/dseg.tsv").write_text("index\tname\n0\tnothing\n1\tthalamus\n")
+    assert find_dataset(tmp_path / "derivatives/ben").description.classes == {"thalamus": (1,)}
     assert all("ben" in case.label.parts for case in find_dataset(tmp_path / "derivatives/ben").cases.values())
 
 
@@ -106,5 +108,8 @@ def test_columns_name_the_channels(tmp_path):
     dataset = find_dataset(table)
     assert (files(dataset.cases)["b"], dataset.description.channel_names) == (["x", "y", "z"], ("flair", "t1ce"))
     assert group_inputs([table], 2, Faults(), namings=[("T1ce", "FLAIR")])["b"] == dataset.cases["b"].images[::-1]
+    (tmp_path / "raters.csv").write_text(table.read_text().replace("brain mask", "rater2"))
+    with pytest.raises(InputError, match="rater2 holds masks"):
+        find_dataset(tmp_path / "raters.csv")
     with pytest.raises(InputError, match="but the channels are adc, dwi"):
         find_dataset(toy.describe(tmp_path, channel_names={0: "adc", 1: "dwi"}) or table)

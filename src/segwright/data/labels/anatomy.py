@@ -6,8 +6,9 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W_]|\+")
 _LESION = re.compile(
     r"tumou?r|lesion|cancer|neoplas|metasta|nodul|polyp|cyst\b|cysts|(?<!st)(?<!str)(?<!chromos)(?<!\bs)omas?\b|edema"
     r"|necro|infarct|stroke|emorrhag|bleed|effusion|pneumothorax|embol|thromb|aneurysm|plaque|calcific|calcul|fractur"
-    r"|enhancing|opacit|consolidat|abscess|ulcer|exudate|hyperintens|fibrosis|stenos|\bi?[gcpi]tv|\b(mets?|mass(es)?"
-    r"|stones?|wmh|scars?|drusen)\b"
+    r"|enhancing|opacit|consolidat|abscess|ulcer|exudate|hyperintens|fibrosis|stenos|infect|covid|pneumoni|diseas"
+    r"|abnormal|injur|defect|emphysem|atelect|ischa?em|suspic|\bi?[gcpi]tv"
+    r"|\b(mets?|mass(es)?|stones?|scars?|tears?|drusen|ca|wmh|hcc|rcc|pdac|dcis|ggo|ich|gbm)\b"
 )
 _VESSEL = re.compile(r"vessel|vascul|arter|\bveins?\b|capillar|airway|bronch|coronar|\bducts?\b|dendrit|neurite")
 _ORGAN = re.compile(
@@ -19,6 +20,7 @@ _ORGAN = re.compile(
     r"|skull|muscle|glute|psoas|autochthon|cartilage|menisc|gland|nerve|\b(eyes?|globes?|lens(es)?|lips?|cord|ribs?|hips?"
     r"|anus|skin|bones?|discs?|body|lv|rv|myo|csf|ivc|svc)\b"
 )
+_QUALIFIER = re.compile(r"[lr]t|left|right|prv|oar|[lr][uml]l|ant|post|sup|inf")
 _SIDES = {"l": "left", "lt": "left", "r": "right", "rt": "right"}
 
 
@@ -33,8 +35,10 @@ def is_vessel(name: str) -> bool:
 
 
 def is_organ(name: str) -> bool:
-    """Return whether the name is that of normal anatomy."""
-    return (bool(_ORGAN.search(_spell_out(name))) or is_vessel(name)) and not is_lesion(name)
+    """Return whether the name is that of normal anatomy. With an unknown abbreviation, it may be a disease's."""
+    abbreviations = [] if name.isupper() else re.findall(r"(?<![A-Za-z])[A-Z]{2,}(?![a-z])", name)
+    is_plain = all(_ORGAN.search(word) or _QUALIFIER.fullmatch(word) for word in map(str.lower, abbreviations))
+    return (bool(_ORGAN.search(_spell_out(name))) or is_vessel(name)) and is_plain and not is_lesion(name)
 
 
 def side_key(name: str) -> str | None:

@@ -96,7 +96,8 @@ def _read_values(path: Path, description: Description, threshold: float | None, 
     if threshold is not None:
         masks = ((value if value in (0, description.ignore) else 1, mask) for value, mask in masks)
     join = _join_as_bits if description.overlap else _join_as_values
-    joined = join(path, ((value, mask) for value, mask in masks if value), description, grid.shape)
+    skipped = {0, *description.skipped.get(path, ())}
+    joined = join(path, ((value, mask) for value, mask in masks if value not in skipped), description, grid.shape)
     label = grid.holding(joined.astype(smallest_type(int(joined.min()), int(joined.max())))[None])
     return label.cropped(box) if description.object_masks or is_structure_set(path) else label
 

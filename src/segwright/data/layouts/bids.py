@@ -5,11 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from segwright.data.case import Case, FoundCases
 from segwright.data.description import Description, name_key
 from segwright.data.layouts.mask_detection import is_named_like_mask
+from segwright.data.table import read_table
 from segwright.errors import Faults, InputError, format_list
 from segwright.logs import log
 from segwright.volumes.formats.names import image_files, stem
@@ -21,7 +23,7 @@ _DATA_TYPES = ("anat", "dwi", "perf", "pet", "ct", "micr")
 _CASE_ENTITY = re.compile(r"(sub|ses|sample)-[a-zA-Z0-9]+")
 _RUN_ENTITY = re.compile(r"(run|chunk)-\d+")
 _STRUCTURE_ENTITY = re.compile(r"label-[a-zA-Z0-9+]+")
-_BY_PRODUCT = re.compile(r"desc-(brain|head)_mask|space-|desc-a(parc)?(seg|parcaseg)")
+_BY_PRODUCT = re.compile(r"desc-(brain|head)_mask|space-(MNI|fs)|desc-a(parc)?(seg|parcaseg)")
 _TABLE_REMEDY = "name each case's files in a table of cases, with a column for each channel and one called label"
 
 
@@ -60,7 +62,10 @@ def read_bids(data: Path, description: Description, faults: Faults) -> tuple[Fou
         "BIDS: the labels are files such as %s, and the channels are, in this order: %s. %d case(s) have no label."
     )
     log.info(message, labels[0].relative_to(data), format_list(channels, 12), len(unlabelled))
-    return FoundCases(cases, unlabelled=unlabelled), replace(description, channel_names=tuple(channels))
+    classes = description.classes or _read_class_names(labels[0])
+    return FoundCases(cases, unlabelled=unlabelled), replace(
+        description, channel_names=tuple(channels), classes=classes
+    )
 
 
 def find_bids_images(root: Path, namings: Sequence[Sequence[str]], faults: Faults) -> dict[str, tuple[Path, ...]]:
@@ -146,7 +151,27 @@ def _choose_labels(data: Path) -> list[Path]:
             f"{data}: holds several kinds of mask: {format_list(drawn, 8)}. Give one pipeline's folder in derivatives/ "
             f"as the data, or {_TABLE_REMEDY}."
         )
+    if len(kinds) > 1:
+        log.info(
+            "These masks seem to be left by preprocessing, and are passed over: %s.",
+            format_list(sorted(kinds.keys() - drawn)),
+        )
     return kinds[drawn[0]]
+
+
+def _read_class_names(label: Path) -> dict[str, tuple[int, ...]]:
+    """Return the classes in the nearest `dseg.tsv` that applies to a label, up to its pipeline's folder."""
+    folders = takewhile(lambda folder: folder.name != "derivatives", label.parents[:4])
+    tables = (path for folder in folders for path in sorted(folder.glob("*dseg.tsv")))
+    path = next((path for path in tables if {*path.stem.split("_")} <= {*stem(label).split("_")}), None)
+    table = read_table(path, lambda name: name == "index") if path else None
+    if table is None:
+        return {}
+    names = table.column("name") or {}
+    indices = table.column("index") or {}
+    return {
+        names[row]: (int(cell),) for row, cell in indices.items() if names.get(row) and cell.isdecimal() and int(cell)
+    }
 
 
 def _choose_channels(cases: Sequence[dict[str, Path]], label: Path, declared: Sequence[str]) -> Sequence[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from segwright.data.case import Case, FoundCases, require_plain_name
 from segwright.data.description import Description, name_key
-from segwright.data.layouts.mask_detection import is_named_like_image, is_named_like_mask
+from segwright.data.layouts.mask_detection import is_named_like_image, is_named_like_mask, looks_like_mask
 from segwright.data.naming import split_channel
 from segwright.data.table import Table, read_group_column, read_table
 from segwright.errors import Faults, InputError, format_list
@@ -46,6 +46,7 @@ def read_table_cases(path: Path, description: Description, faults: Faults) -> tu
     table = _open(path)
     columns = _find_image_columns(table, [description.channel_names])
     if not any(map(_IMAGE_COLUMN.fullmatch, table.columns)):
+        _require_no_mask(table, columns)
         channels = tuple(table.columns[index] for index in columns)
         log.info("%s: the channels are its columns %s, in this order.", path, format_list(channels, 12))
         description = replace(description, channel_names=description.channel_names or channels)
@@ -140,6 +141,18 @@ def _order_named_columns(table: Table, namings: Sequence[Sequence[str]]) -> list
             f"{format_list(namings[0], 12)}. Name the columns after those, or image_0, image_1, ... in their order."
         )
     return list(columns.values())
+
+
+def _require_no_mask(table: Table, columns: Sequence[int]) -> None:
+    """Refuse a channel that is another rater's mask, which would give the truth away."""
+    row = next(iter(table.rows.values()))
+    for index in columns:
+        name = table.columns[index]
+        if not is_named_like_image(name) and row[index] and looks_like_mask(_resolve(table, row[index])):
+            raise InputError(
+                f"{table.path}: its column {name} holds masks, so it is not taken for a channel. Put mask in its name, "
+                "or if the model should see it, call the channels image_0, image_1, ..."
+            )
 
 
 def _find_images(table: Table, number: int, columns: Sequence[int]) -> tuple[Path, ...]:

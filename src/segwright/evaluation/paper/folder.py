@@ -42,6 +42,7 @@ def write_paper(folder: Path, scores: Scores, folds: Sequence[TrainedFold]) -> N
     )
     if any(scores.get("comparison", {}).get("statistics", {}).values()):
         notes.append(
+            "The other predictions are those given to --compare. "
             "p is from Wilcoxon's signed-rank test over patients, and is corrected for the classes by Holm's method."
         )
         _write_table(folder / "comparison", scores["comparison"]["statistics"], tables.tabulate_tests(scores), notes)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from segwright.errors import format_shape
 from segwright.evaluation.caveats import find_caveats
+from segwright.evaluation.score_tables import format_tolerance
 from segwright.metrics.intervals import BOOTSTRAP_SAMPLES
 from segwright.metrics.lesions import LESION_RULES
 from segwright.metrics.scores import Scores, list_patients
@@ -23,6 +24,7 @@ class TrainedFold(NamedTuple):
     data: DataProfile
     cases: int
     steps: int
+    is_by_patient: bool  # whether some patients have several cases, which the split kept together
 
 
 def write_methods(scores: Scores, folds: Sequence[TrainedFold]) -> str:
@@ -35,6 +37,11 @@ def _describe_training(folds: Sequence[TrainedFold]) -> list[str]:
     release, plan, data, *_ = folds[0]
     classes = [f"label {s.name}" if s.name.isdecimal() else s.name for s in data.labels.structures]
     sentences = [f"We trained a model with Segwright {release} to segment {_join(classes)}."]
+    merged = [entry.replace("=", " from ").replace("|", " or ") for entry in plan.structures if "=" in entry]
+    if merged:
+        sentences.append(f"Classes were made from the labels' names: {'; '.join(merged)}.")
+    if folds[0].is_by_patient:
+        sentences.append("The cases were split by patient.")
     sentences += _describe_preprocessing(plan, data)
     sentences.append(_describe_network(plan, data))
     steps = _format_span([fold.steps for fold in folds])
@@ -61,6 +68,8 @@ def _describe_training(folds: Sequence[TrainedFold]) -> list[str]:
 def _describe_preprocessing(plan: Plan, data: DataProfile) -> list[str]:
     spacing = [size for axis, size in enumerate(plan.target_spacing) if axis != plan.slice_axis]
     grid = f"{format_shape(spacing)} {'mm' if data.unit == 'mm' else 'input voxels'}"
+    if len(spacing) == 3:
+        grid += " (z, y, x)"
     if plan.slice_axis is not None:
         grid += " in plane, and seen slice by slice"
     scaled = "scaled to one size and " if plan.image_side else ""
@@ -110,7 +119,12 @@ def _describe_evaluation(scores: Scores, folds: int) -> list[str]:
     sentences = [f"Predictions of {cases} were scored with Segwright {__version__}."]
     if folds > 1:
         sentences = [f"We scored the out-of-fold predictions of a {folds}-fold cross-validation, on {cases}."]
+        sentences.append("All folds used the grid and the normalisation of the first.")
+    tolerances = {name: format_tolerance(scores, name) for name in scores["statistics"]}
+    by_class = [f"{tolerance} for {name}" for name, tolerance in tolerances.items()]
+    listed = by_class if len(set(tolerances.values())) > 1 else list(tolerances.values())[:1]
     sentences += [
+        f"The tolerance of surface Dice was {_join(listed)}.",
         "Surface Dice, the 95th-percentile Hausdorff distance (HD95, the larger of both directions) and the mean "
         "symmetric surface distance were measured between the centres of surface voxels.",
         "A structure that was wholly missed or invented had a Dice of 0 and no distances, and one in neither mask was "
@@ -121,6 +135,7 @@ def _describe_evaluation(scores: Scores, folds: int) -> list[str]:
         dilation, least = LESION_RULES[scores["lesion_rules"]]
         smallest = f", and true lesions of at most {least:g} cubic mm left out" * ("volume_difference_ml" in computed)
         sentences.append(f"Lesions were scored as in BraTS 2023, with a dilation of {dilation} voxel(s){smallest}.")
+        sentences.append("As there, a case with no true and no predicted lesion had a lesion-wise Dice of 1.")
     if "cldice" in computed:
         sentences.append("Centrelines were scored with clDice.")
     if "panoptic_quality" in computed:

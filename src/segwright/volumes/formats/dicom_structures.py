@@ -31,6 +31,7 @@ class StructureSet:
     references: frozenset[str]  # of series and of images
     frames_of_reference: frozenset[str]
     manufacturer: str
+    empty: tuple[str, ...] = ()  # the names of the ROIs without a contour
 
     def refers_to(self, frames: Sequence[Frame]) -> bool:
         """Return whether it was drawn on these frames. Only a file that names no series is judged by its frame."""

@@ -61,7 +61,7 @@ def describe(path: Path) -> StructureSet:
         number = int(item.ROINumber)
         roi = rois.get(number, Dataset())
         contours = _list_closed_contours(roi)
-        if contours or not roi.get("ContourSequence"):
+        if contours or not _has_contours(roi):
             rgb = [int(level) % 256 for level in get_numbers(roi, "ROIDisplayColor")]
             colour = f"#{bytes(rgb).hex()}" if len(rgb) == 3 else None
             name = str(item.get("ROIName") or "").strip() or f"ROI {number}"
@@ -76,7 +76,9 @@ def describe(path: Path) -> StructureSet:
     frames = [item.get("ReferencedFrameOfReferenceUID") for item in dataset.get("StructureSetROISequence") or ()]
     frames += [space.get("FrameOfReferenceUID") for space in spaces]
     manufacturer = str(dataset.get("Manufacturer") or "")
-    return StructureSet(structures, frozenset(filter(None, references)), frozenset(filter(None, frames)), manufacturer)
+    empty = tuple(each.name for number, each in structures.items() if not _has_contours(rois.get(number)))
+    series_uids, frame_uids = (frozenset(filter(None, uids)) for uids in (references, frames))
+    return StructureSet(structures, series_uids, frame_uids, manufacturer, empty)
 
 
 @ignore_warnings()
@@ -93,6 +95,10 @@ def open_structures(path: Path) -> Draw:
         return _fill([points @ to_indices[:3, :3].T + to_indices[:3, 3] for points in contours], grid, path)
 
     return draw
+
+
+def _has_contours(roi: Dataset | None) -> bool:
+    return roi is not None and bool(roi.get("ContourSequence"))
 
 
 def _list_closed_contours(roi: Dataset) -> list[Dataset]:
