@@ -91,10 +91,13 @@ def test_a_tiff_written_page_by_page_is_a_stack(tmp_path):
     np.testing.assert_array_equal(read(tmp_path / "a.tif").array[0], stack)
 
 
-def test_a_tiff_with_time_and_depth_is_refused(tmp_path):
-    tifffile.imwrite(tmp_path / "a.tif", np.zeros((2, 5, 6, 7), np.uint8), imagej=True, metadata={"axes": "TZYX"})
-    with pytest.raises(InputError, match=r"a\.tif.*TZYX.*one time point"):
-        read(tmp_path / "a.tif")
+@pytest.mark.parametrize("options", [{"imagej": True}, {"ome": True}])
+def test_a_tiff_with_time_and_depth_is_one_volume_after_another(tmp_path, options):
+    movie = np.arange(2 * 3 * 2 * 8 * 9, dtype=np.uint16).reshape(2, 3, 2, 8, 9)
+    tifffile.imwrite(tmp_path / "a.tif", movie, metadata={"axes": "TZCYX"}, **options)
+    volume = read(tmp_path / "a.tif")
+    assert np.array_equal(np.asarray(volume), np.moveaxis(movie, 2, 0))
+    assert np.array_equal(volume.voxels[:, 2:5, 1:4, :], np.moveaxis(movie, 2, 0).reshape(2, 6, 8, 9)[:, 2:5, 1:4])
 
 
 def test_png_holds_16_bits(tmp_path):

@@ -37,6 +37,7 @@ def predict(
     out: PathLike | None = None,
     *,
     format: str | None = None,
+    region: PathLike | None = None,
     tta: str | int | None = None,
     combine: str | None = None,
     repeats: int = 1,
@@ -70,7 +71,9 @@ def predict(
         inputs: Images, folders of images, a CSV of cases, or a list in a .txt file. Or a list, or a dictionary by case
             name, of arrays, volumes, or SimpleITK or nibabel images.
         out: The output folder.
-        format: `rtstruct`, `dicom-seg` or `nifti-per-class`. By default, a mask has its image's format.
+        format: `geojson`, `rois`, `coco`, `rtstruct`, `dicom-seg` or `nifti-per-class`. By default, a mask has its
+            image's format.
+        region: A GeoJSON file that outlines the part of a slide to predict.
         tta: Test-time augmentation: `none`, `mirror`, 4, 8, 16, or `auto` (default), which mirrors if that is quick.
         combine: How to combine the augmented predictions: `mean` (default), `min` or `max`.
         repeats: The number of passes. Above 1, Monte Carlo dropout is used.
@@ -101,6 +104,7 @@ def predict(
             probabilities=probabilities,
             uncertainty=uncertainty,
             confidence=confidence,
+            region=None if region is None else Path(region).absolute(),
             settings=parse_settings(overrides),
         )
         load_from = partial(load, checkpoint=checkpoint, folds=folds, postprocessing=postprocessing, network=network)
@@ -109,7 +113,7 @@ def predict(
         models = [load_from(model, device=each) for each in (["cpu"] if scheduler else devices)]
         first = models[0]
         if out is None:
-            if format or probabilities or uncertainty or confidence or overlays or memory or workers or scheduler:
+            if any((format, region, probabilities, uncertainty, confidence, overlays, memory, workers, scheduler)):
                 raise InputError("Those options are for results in files. Give out, or use the model's details.")
             return _predict_in_memory(first, inputs, options, slice(start, None, step))
         if format:

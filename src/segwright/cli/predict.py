@@ -15,8 +15,9 @@ def predict(
     inputs: list[Path] = Argument(help="Images, folders of them, a CSV of cases, or a list in a .txt file."),
     out: Path = Option(..., "-o", "--output", metavar="OUT", help="The folder for the masks."),
     format: str | None = Option(
-        None, "--format", metavar="F", help="rtstruct, dicom-seg or nifti-per-class.  [default: the image's]"
+        None, "--format", metavar="F", help="geojson, rois, coco, rtstruct, dicom-seg or nifti-per-class."
     ),
+    region: Path | None = Option(None, metavar="FILE", help="A GeoJSON that outlines the part of a slide to predict."),
     tta: str | None = Option(
         None, metavar="SET", help="none, mirror, 4, 8, 16, or auto, which mirrors where that is quick.  [default: auto]"
     ),

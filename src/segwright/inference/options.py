@@ -98,6 +98,10 @@ class Options:
     confidence: bool = False
     format: str | None = None
     """The form in which masks are saved, if not in their image's."""
+    region: Path | None = None
+    """A GeoJSON file that outlines the part of a slide to predict."""
+    link: bool = False
+    """Whether objects that overlap in neighbouring frames or slices get one id."""
     settings: PredictionSettings = field(default_factory=PredictionSettings)
     budget: MemoryBudget = field(default_factory=MemoryBudget)
     on_progress: Callable[[float], None] = field(default=ignore_progress, compare=False)

@@ -52,7 +52,7 @@ class Destination:
     def write(self, prediction: Prediction, origin: Origin) -> None:
         """Write the mask, the maps and the per-case table. A mask with too many ids for a PNG becomes a TIFF."""
         if self.mask and prediction.mask and self._options.format:
-            save_in_format(self._options.format, prediction.mask, self._image, self._task, self.mask, origin)
+            save_in_format(self._options.format, prediction.mask, self._image, self._task, self.mask, origin, {})
         elif self.mask and prediction.mask:
             mask = self._task.encode_mask(prediction.mask)
             planned = self.mask

@@ -1,7 +1,7 @@
 """The forms that `--format` gives a mask: an RTSTRUCT, a DICOM-SEG, or a folder with a NIfTI file for each class."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +51,9 @@ def find_extension(name: str, image: Path) -> str:
     return _DICOM_FORMATS[name][1]
 
 
-def save_in_format(name: str, mask: Volume, image: Path, task: TaskPrediction, path: Path, origin: Origin) -> None:
+def save_in_format(
+    name: str, mask: Volume, image: Path, task: TaskPrediction, path: Path, origin: Origin, classes: Mapping[int, str]
+) -> None:
     """Write a mask of label values, which lies on the grid of `image`. Every class is written, even an empty one."""
     require_replaceable(path, "a mask")
     masks = (structure.within(mask.array[0]) for structure in task.labels.structures)

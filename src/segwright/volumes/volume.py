@@ -11,6 +11,8 @@ from segwright.arguments import check_arguments
 from segwright.volumes import conversion
 from segwright.volumes.base import BaseVolume
 from segwright.volumes.box import Array
+from segwright.volumes.formats.axes import unfold_time
+from segwright.volumes.formats.header import get_header
 from segwright.volumes.saving import save_for_user
 
 
@@ -29,6 +31,8 @@ class Volume(BaseVolume):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         """Return the voxels for `np.asarray`, in their library's order of axes, and without a lone channel axis."""
         array = self.in_order("zyx").array if isinstance(self.header, SimpleItkHeader) else self.array
+        frames = get_header(self).frames
+        array = unfold_time(array, frames) if frames > 1 else array
         return np.array(array[0] if self.channels == 1 else array, dtype, copy=copy)
 
     def to_nibabel(self) -> Any:

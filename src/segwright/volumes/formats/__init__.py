@@ -4,6 +4,7 @@ A format's module has:
 - `read(path, *, label)`, which returns a lazy volume. With `label`, the file is read as a label.
 - `write(volume, path)` and `ORDER`, the axis order that `write` expects, if masks can be saved in the format.
 - `companions(path)`, which returns the other files that a header names, if the format has any.
+- `count_images(path)`, if a file can hold several images. `read` then takes `FILE/N` too: see `names.choose_image`.
 """
 
 import zlib
@@ -25,6 +26,7 @@ from segwright.volumes.formats.names import (
     container,
     file_extension,
     format_name,
+    holds_several_images,
     image_files,
     innermost_folder,
     is_series_in_folder,
@@ -42,6 +44,15 @@ def read_file(path: Path, *, label: bool = False) -> BaseVolume:
     with wrap_errors(path):
         volume = module.read(path, label=label)
         return replace(volume, voxels=guard_voxels(path, volume.voxels))
+
+
+def list_images(path: Path) -> list[Path]:
+    """Return a path for each of a file's images, such as its stage positions, or else the path itself."""
+    if not holds_several_images(path):
+        return [path]
+    with wrap_errors(path):
+        count = _import_format(path).count_images(path)
+    return [path / f"{number:0{len(str(count))}}" for number in range(1, count + 1)] if count > 1 else [path]
 
 
 def is_read_by_box(path: Path) -> bool:
@@ -73,6 +84,8 @@ def mask_extension(image: Path, values: Collection[int]) -> str:
         return ".tif"
     if name == "tiles":
         return ".ome.zarr"
+    if file_extension(image).lower() in (".svs", ".ndpi"):
+        return ".ome.tif"
     if name == "dicom":
         volume = read_file(image)
         if volume.placed:

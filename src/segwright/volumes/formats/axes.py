@@ -34,25 +34,37 @@ _NON_SPATIAL_AXES = {  # by tifffile's letter for the axis
 
 @dataclass(frozen=True)
 class ChannelsFirst:
-    """A stored array with a letter for each axis, seen as (channel, [z,] y, x). The letters C and S are channels."""
+    """A stored array with a letter for each axis, seen as (channel, [z,] y, x). The letters C and S are channels.
+
+    With `folds_time`, a time series of volumes is seen as one stack, in which one volume follows the other.
+    """
 
     stored: Any
     axes: str
     chunks: Shape | None
     name_chunk: Callable[[Shape], str] | None = None
+    folds_time: bool = False
 
     def __post_init__(self) -> None:
         if len(self.spatial) > 3:
             is_series = {"T", "Z"} <= {self.axes[i] for i in self.spatial}
             cause = "it is a time series of volumes" if is_series else "its depth is ambiguous"
-            remedy = "Save one time point a file, as ImageJ TIFF, OME-TIFF or OME-Zarr, which name their axes."
+            remedy = "Save it as ImageJ TIFF, OME-TIFF or OME-Zarr, with no other axes than t, c, z, y and x."
             raise InputError(f"has axes {self.axes} of {format_shape(self.stored.shape)}, so {cause}. {remedy}")
 
     @property
     def spatial(self) -> list[int]:
         """The stored axes that become (z,) y and x."""
         depth = [i for i, axis in enumerate(self.axes) if axis not in "CSYX" and self.stored.shape[i] > 1]
+        if self.frames > 1:
+            depth.remove(self.axes.index("T"))
         return [*depth, self.axes.index("Y"), self.axes.index("X")]
+
+    @property
+    def frames(self) -> int:
+        """The number of volumes that are folded into the stack."""
+        lengths = dict(zip(self.axes, self.stored.shape, strict=True))
+        return lengths.get("T", 1) if self.folds_time and lengths.get("Z", 1) > 1 else 1
 
     @property
     def depth(self) -> str:
@@ -62,20 +74,32 @@ class ChannelsFirst:
     @property
     def plane_kind(self) -> str:
         """What the stack axis represents if it is not z, such as `time points`. Empty for z."""
-        return _NON_SPATIAL_AXES.get(self.depth, "")
+        return _NON_SPATIAL_AXES.get("T" if self.frames > 1 else self.depth, "")
 
     @property
     def shape(self) -> Shape:
         lengths = [self.stored.shape[i] for i in self.spatial]
-        return (math.prod(n for i, n in enumerate(self.stored.shape) if i not in self.spatial), *lengths)
+        lengths[0] *= self.frames
+        return (math.prod(n for i, n in enumerate(self.stored.shape) if self.axes[i] in "CS"), *lengths)
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(np.uint8 if self.stored.dtype == bool else self.stored.dtype)
 
     def __getitem__(self, key: tuple[slice, ...]) -> Array:
+        if self.frames == 1:
+            return self._read(key, {})
+        depth = self.stored.shape[self.spatial[0]]
+        first, last, _ = key[1].indices(self.shape[1])
+        parts = []
+        for frame in range(first // depth, math.ceil(last / depth)):
+            planes = slice(max(first - frame * depth, 0), min(last - frame * depth, depth))
+            parts.append(self._read((key[0], planes, *key[2:]), {self.axes.index("T"): slice(frame, frame + 1)}))
+        return np.concatenate(parts, 1)
+
+    def _read(self, key: tuple[slice, ...], time: dict[int, slice]) -> Array:
         spans = dict(zip(self.spatial, key[1:], strict=True))
-        stored = tuple(spans.get(i, slice(None)) for i in range(len(self.axes)))
+        stored = tuple((spans | time).get(i, slice(None)) for i in range(len(self.axes)))
         try:
             part = np.asarray(self.stored[stored])
         except Exception as error:
@@ -136,6 +160,11 @@ def arrange_axes(array: Array, axes: str, spatial: str) -> tuple[Array, str]:
         return array, letters
     absent = "".join(axis for axis in axes if axis not in letters)
     return array.reshape(*array.shape, *[1] * len(absent)).transpose([(letters + absent).index(a) for a in axes]), axes
+
+
+def unfold_time(array: Array, frames: int) -> Array:
+    """Return a (channel, planes, y, x) array of that many volumes with the axes (channel, t, z, y, x)."""
+    return array.reshape(len(array), frames, -1, *array.shape[2:])
 
 
 def choose_layout(volume: BaseVolume, axes: str, spatial: str) -> tuple[Shape, str, Shape]:

@@ -51,9 +51,9 @@ def read_scales(attributes: Mapping[str, Any], voxels: ChannelsFirst, name: obje
 
 
 def complete_header(header: ImageHeader, voxels: ChannelsFirst, attributes: Mapping[str, Any]) -> ImageHeader:
-    """Return the header with `plane_kind`, `channel_names`, and netCDF's `scale_factor` and `add_offset`."""
+    """Return the header with what its planes and channels are, and netCDF's `scale_factor` and `add_offset`."""
     names = header.channel_names or tuple(parse_texts(attributes.get("channel_names")))
-    header = replace(header, plane_kind=voxels.plane_kind, channel_names=names)
+    header = replace(header, plane_kind=voxels.plane_kind, frames=voxels.frames, channel_names=names)
     offset = parse_numbers(attributes.get("add_offset")) or [0.0]
     factor = parse_numbers(attributes.get("scale_factor")) or [1.0]
     if "add_offset" in attributes and len(offset) == len(factor) == 1:  # alone, scale_factor may be a pyramid's

@@ -27,6 +27,18 @@ MM_PER_UNIT = {
     for unit in units.split()
 }
 """The length of each unit in mm, by its name in lower case."""
+_SECONDS_PER_UNIT = {
+    unit: length
+    for length, units in {
+        1e-6: "us \u00b5s \u03bcs microsecond",
+        1e-3: "ms msec millisecond",
+        1.0: "s sec second seconds",
+        60.0: "min minute minutes",
+        3600.0: "h hr hour hours",
+        86400.0: "d day days",
+    }.items()
+    for unit in units.split()
+}
 Encoding = Literal["plain", "palette", "white-is-zero", "calibrated", "CMYK", "YCbCr", "Lab", "premultiplied"]
 _RGB_FROM_YCBCR = np.array([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]], np.float32)  # ITU-R BT.601
 
@@ -48,6 +60,11 @@ class Scale:
         """The spacing in mm, or 0 if its size or its unit is not known."""
         return abs(self.size) * MM_PER_UNIT.get(self.unit.strip().lower(), 0) if self.is_stated else 0.0
 
+    @property
+    def seconds(self) -> float:
+        """The step along a time axis in seconds, or 0 if its size or its unit is not known."""
+        return abs(self.size) * _SECONDS_PER_UNIT.get(self.unit.strip().lower(), 0) if self.is_stated else 0.0
+
 
 def former_spacing(scales: Sequence[Scale]) -> tuple[float, ...]:
     """Return OME's spacing in mm as reader version 1 (see `Reading`) computes it: a missing axis takes x's spacing."""
@@ -62,6 +79,10 @@ class ImageHeader:
     """The name of each channel. Empty if the channels are unnamed."""
     plane_kind: str = ""
     """What the stack axis represents if it is not z, such as `time points`. Empty for z."""
+    frames: int = 1
+    """For a time series of volumes, their number. They follow each other along the stack axis."""
+    interval: Scale = Scale()
+    """The time from one frame to the next."""
     scales: tuple[Scale, ...] = ()
     """The scale of each spatial axis, or empty. The volume has a voxel size only if every scale has a known unit."""
     former_spacing: tuple[float, ...] | None = None
@@ -105,9 +126,7 @@ def make_volume(voxels: Voxels, header: ImageHeader, path: Path, *, label: bool)
         raise InputError(f"is a label in {header.encoding} colours. Save it as grey values, or as RGB.")
     sizes = [scale.mm for scale in header.scales]
     is_sized = bool(sizes) and all(sizes) and not header.plane_kind
-    if header.plane_kind and not label:
-        log.info("%s: its planes are %s, so it has no voxel size.", path, header.plane_kind)
-    elif any(sizes) and not is_sized and not label:
+    if any(sizes) and not (is_sized or label or header.plane_kind):
         axis = "zyx"[sizes.index(0) - len(sizes)]
         log.info("%s states no step along %s, and so no voxel size. --set spacing gives one in mm.", path, axis)
     if len(header.channel_names) != voxels.shape[0]:

@@ -1,6 +1,7 @@
 """The format and the case name of a path.
 
-An array inside a file is addressed as `FILE.h5/NAME`, and one of a folder's DICOM series as `FOLDER/UID`.
+An array inside a file is addressed as `FILE.h5/NAME`, one of a folder's DICOM series as `FOLDER/UID`, and one of a
+microscope file's images, such as a stage position, by its number from 1: `FILE.nd2/3`.
 """
 
 import re
@@ -9,6 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from segwright.errors import InputError
+from segwright.logs import log
 from segwright.storage.text import MAX_BYTES
 
 SOFTWARE = "Segwright"  # the writer's name in the files that are written
@@ -19,7 +21,11 @@ _SUFFIXES = {
     "metaimage": ".mha .mhd",
     "dicom": ".rtstruct.dcm .seg.dcm .dcm .dicom .ima",
     "picture": ".png .jpg .jpeg .bmp .gif",
-    "tiff": ".ome.tif .ome.tiff .tif .tiff",
+    "tiff": ".ome.tif .ome.tiff .tif .tiff .svs .ndpi",
+    "nd2": ".nd2",
+    "lif": ".lif",
+    "czi": ".czi",
+    "mrc": ".mrc .mrc.gz .mrcs .rec",
     "hdf5": ".h5 .hdf5 .hdf",
     "ome_zarr": ".ome.zarr .zarr",
     "n5": ".n5",
@@ -27,35 +33,53 @@ _SUFFIXES = {
 }
 BIO_FORMATS = "Convert it to OME-TIFF: with Bio-Formats' bfconvert, or in Fiji by Plugins > Bio-Formats > Exporter."
 _UNSUPPORTED_FORMATS = {
-    ".czi": f"a Zeiss CZI file. {BIO_FORMATS}",
     ".lsm": f"a Zeiss LSM file. {BIO_FORMATS}",
-    ".nd2": f"a Nikon ND2 file. {BIO_FORMATS}",
-    ".lif": f"a Leica LIF file. {BIO_FORMATS}",
     ".ims": f"an Imaris file. {BIO_FORMATS}",
     ".oib .oir .vsi": f"an Olympus file. {BIO_FORMATS}",
     ".dm3 .dm4": f"a Gatan DigitalMicrograph file. {BIO_FORMATS}",
-    ".mrc .mrc.gz .mrcs .rec": f"an MRC file. {BIO_FORMATS} IMOD's mrc2tif -s also does.",
-    ".svs .ndpi .mrxs": "a whole slide. Export regions of it as OME-TIFF, as QuPath can.",
+    ".mrxs": "a 3DHistech slide. Export it as a pyramidal OME-TIFF, as QuPath can.",
     ".mgz .mgh .mnc": "a FreeSurfer or MINC file. Convert it: nib-convert FILE NEW.nii.gz",
     ".npy": "a bare NumPy array, with no axes or voxel size. Save it as TIFF, with tifffile.imwrite.",
     ".webp": "a WebP picture. Save it as PNG.",
 }
 _REFUSED = {end: advice for ends, advice in _UNSUPPORTED_FORMATS.items() for end in ends.split()}
 _FORMATS = {end: name for name, ends in _SUFFIXES.items() for end in ends.split()} | dict.fromkeys(_REFUSED, "refused")
+_FORMATS_OF_SEVERAL_IMAGES = ("tiff", "nd2", "lif", "czi")
 _UID = re.compile(r"\d+(\.\d+){2,}")
 
 
 def container(path: Path) -> Path:
-    """Return the HDF5 file, or the Zarr, N5 or DICOM folder, that the path points into, or else the path itself."""
+    """Return the file, or the Zarr, N5 or DICOM folder, that the path points into, or else the path itself."""
     if _parse_extension(path):
         return path
-    if is_series_in_folder(path):
+    if is_series_in_folder(path) or image_number(path) is not None:
         return path.parent
     for parent in path.parents:
         kind = _FORMATS.get(_parse_extension(parent).lower())
         if (kind == "hdf5" and parent.is_file()) or (kind == "ome_zarr" and is_zarr(parent)) or _is_n5(parent):
             return parent
     return path
+
+
+def image_number(path: Path) -> int | None:
+    """Return the number by which the path names one of a file's images, if it does."""
+    is_numbered = path.name.isdecimal() and holds_several_images(path.parent)
+    return int(path.name) if is_numbered else None
+
+
+def holds_several_images(path: Path) -> bool:
+    """Return whether the path is a file in a format that can hold several images."""
+    return _FORMATS.get(_match_extension(path.name).lower()) in _FORMATS_OF_SEVERAL_IMAGES and path.is_file()
+
+
+def choose_image(file: Path, number: int | None, count: int) -> int:
+    """Return the index of the image with that number, among a file's `count`. With no number, it is the first."""
+    if number is None and count > 1:
+        message = "%s holds %d more image(s). Only the first is read. A table of cases can name another: %s/2."
+        log.warning(message, file, count - 1, file.name)
+    if number is not None and not 1 <= number <= count:
+        raise InputError(f"is not among the file's {count} image(s). Give a number from 1 to {count}.")
+    return (number or 1) - 1
 
 
 def is_series_in_folder(path: Path) -> bool:
@@ -76,7 +100,8 @@ def file_extension(path: Path) -> str:
 def stem(path: Path) -> str:
     """Return the name without its extension, in Unicode NFC: macOS stores accents decomposed, but tables do not."""
     name = container(path).name if path.name not in ("", "..") else path.resolve().name
-    return unicodedata.normalize("NFC", name.removesuffix(file_extension(path)))
+    position = "" if image_number(path) is None else f"_s{path.name}"
+    return unicodedata.normalize("NFC", name.removesuffix(file_extension(path)) + position)
 
 
 def format_name(path: Path) -> str:

@@ -15,10 +15,18 @@ from segwright.logs import log
 from segwright.volumes.base import BaseVolume
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Box, Shape
-from segwright.volumes.formats.axes import CHUNK_SIDE, ArrayWriter, ChannelsFirst, arrange_axes, axis_letter, find_axes
+from segwright.volumes.formats.axes import (
+    CHUNK_SIDE,
+    ArrayWriter,
+    ChannelsFirst,
+    arrange_axes,
+    axis_letter,
+    find_axes,
+    unfold_time,
+)
 from segwright.volumes.formats.containers import choose_array, complete_header, read_scales
 from segwright.volumes.formats.guards import chunk_sizes, require_chunks
-from segwright.volumes.formats.header import MM_PER_UNIT, ImageHeader, Scale, former_spacing, make_volume
+from segwright.volumes.formats.header import MM_PER_UNIT, ImageHeader, Scale, former_spacing, get_header, make_volume
 from segwright.volumes.formats.names import SOFTWARE, is_zarr
 
 ORDER = "zyx"
@@ -53,7 +61,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
     if any("pickle" in repr(codec).lower() for codec in (*array.filters, *array.compressors)):
         raise InputError("is stored with pickle, which can execute code. Save it with another codec.")
     require_chunks(array, array.chunks, chunk_sizes(folder), label=label or header.is_mask)
-    voxels = ChannelsFirst(array, "".join(header.axes), array.chunks, partial(_name_chunk, array))
+    voxels = ChannelsFirst(array, "".join(header.axes), array.chunks, partial(_name_chunk, array), folds_time=True)
     letters = [voxels.axes[index] for index in voxels.spatial]
     scales = tuple(header.axes[letter] for letter in letters)
     former = former_spacing(scales) if scales[-2].mm else ()
@@ -61,13 +69,17 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         scales = read_scales(array.attrs, voxels, path)
     axes = header.axes | dict(zip(letters, scales, strict=False))
     header = replace(header, axes=axes, depth=voxels.depth, scales=scales, former_spacing=former)
+    header = replace(header, interval=header.axes.get("T", Scale()))
     return make_volume(voxels, complete_header(header, voxels, array.attrs), path, label=label)
 
 
 def write(volume: BaseVolume, path: Path) -> None:
     """Write the volume as an image of one level."""
     create(path, volume, volume.channels, volume.voxels.dtype)
-    open_level(path / "0").put(Box.of(volume.shape), volume.array)
+    level = open_level(path / "0")
+    frames = get_header(volume).frames
+    array = unfold_time(volume.array, frames) if frames > 1 else volume.array
+    replace(level, spatial="TZYX" if frames > 1 else level.spatial).put(Box.of(array.shape[1:]), array)
     zarr.open_group(path, mode="r+").attrs["software"] = SOFTWARE
 
 
@@ -83,8 +95,8 @@ def create(
     known = {letter: Scale(size * 1e3, "micrometer") for letter, size in sizes} | header.axes
     axes = {letter: known.get(letter, Scale()) for letter in letters}
 
-    def stored(values: Iterable[int], for_channels: int = 1) -> Shape:
-        by_letter = dict(zip(spatial, values, strict=True)) | {"C": for_channels}
+    def stored(values: Iterable[int], for_channels: int = 1, frames: int = 1) -> Shape:
+        by_letter = {"T": frames, "C": for_channels} | dict(zip(spatial, values, strict=True))
         return tuple(by_letter.get(letter, 1) for letter in letters)
 
     def transforms(step: Shape) -> list[dict[str, Any]]:
@@ -108,8 +120,10 @@ def create(
     group = zarr.create_group(path, zarr_format=header.zarr_format, attributes=attributes, overwrite=True)
     for number, step in enumerate(steps):
         shape = Blocks(like.shape, step).counts
+        shape = (shape[0] // header.frames, *shape[1:])
         chunks = stored(map(min, shape, chunk or (CHUNK_SIDE[dims],) * dims))
-        group.create_array(str(number), shape=stored(shape, channels), dtype=dtype, chunks=chunks, **options)
+        lengths = stored(shape, channels, header.frames)
+        group.create_array(str(number), shape=lengths, dtype=dtype, chunks=chunks, **options)
     group.attrs["spatial_axes"] = spatial
 
 

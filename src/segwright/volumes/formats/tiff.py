@@ -1,4 +1,4 @@
-"""TIFF, ImageJ TIFF and OME-TIFF (the first image that is not a preview), with axes (y, x) or (z, y, x)."""
+"""TIFF, ImageJ TIFF and OME-TIFF (one of its images, by default the first), with axes (y, x) or (z, y, x)."""
 
 import logging
 import math
@@ -18,13 +18,19 @@ from segwright.logs import log
 from segwright.volumes.base import BaseVolume, DecodedOnce, LazyVoxels
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.formats.axes import ChannelsFirst, arrange_axes
+from segwright.volumes.formats.axes import ChannelsFirst, arrange_axes, unfold_time
 from segwright.volumes.formats.guards import capture_log, wrap_errors
 from segwright.volumes.formats.header import Scale, get_header, make_volume
-from segwright.volumes.formats.names import SOFTWARE
+from segwright.volumes.formats.names import SOFTWARE, container, image_number
 from segwright.volumes.formats.orientation_tag import invert_orientation, orient_volume
 from segwright.volumes.formats.tiff_header import ORIENTATION_TAG, SIGNED_OFFSET, TiffHeader, read_header
-from segwright.volumes.formats.tiff_images import ImageSummary, choose_main_image, find_ome_image, require_pages
+from segwright.volumes.formats.tiff_images import (
+    ImageSummary,
+    choose_main_image,
+    count_ome_images,
+    find_ome_image,
+    require_pages,
+)
 
 ORDER = "zyx"
 _Opener = Callable[[], tifffile.TiffFile]
@@ -79,10 +85,14 @@ def _copy_mapped(mapped: Any, key: tuple[slice, ...]) -> Array:
 @_require_all_pages()
 def read(path: Path, *, label: bool) -> BaseVolume:
     """Return the file's main image, rotated upright by its Orientation tag."""
+    number = image_number(path)
+    path = container(path)
     opener = partial(tifffile.TiffFile, path)
     with ExitStack() as stack:
         file = stack.enter_context(opener())
-        ome = find_ome_image(path, file.ome_metadata)
+        ome = find_ome_image(path, file.ome_metadata, number)
+        if number and not ome:
+            raise InputError("names one of several images, which only an OME-TIFF has. Give the file itself.")
         if ome:  # Micro-Manager's own index would join the stage positions of all files into one stack
             opener = partial(opener, omexml=ome.xml, is_mmstack=False)
             file = stack.enter_context(opener())
@@ -102,9 +112,15 @@ def read(path: Path, *, label: bool) -> BaseVolume:
 
 def companions(path: Path) -> list[Path]:
     """Return the other files that contain planes of an OME-TIFF's image, or its XML."""
-    with wrap_errors(path), tifffile.TiffFile(path) as file:
-        ome = find_ome_image(path, file.ome_metadata)
+    with wrap_errors(path), tifffile.TiffFile(container(path)) as file:
+        ome = find_ome_image(container(path), file.ome_metadata, image_number(path))
     return ome.files if ome else []
+
+
+def count_images(path: Path) -> int:
+    """Return the number of images in the file, such as stage positions."""
+    with tifffile.TiffFile(path) as file:
+        return count_ome_images(path, file.ome_metadata)
 
 
 def _choose_series(file: Any, opener: _Opener, path: Path) -> tuple[Any, ChannelsFirst]:
@@ -119,7 +135,7 @@ def _choose_series(file: Any, opener: _Opener, path: Path) -> tuple[Any, Channel
     tile = dict(zip("YX", page.tile[-2:] if page.tile else (page.rowsperstrip, page.imagewidth), strict=True))
     chunks = tuple(min(tile.get(axis, n if axis == "S" else 1) or n, n) for axis, n in zip(axes, shape, strict=True))
     stored = LazyVoxels(shape, series.dtype, partial(_read_box, opener, index, pages, shape))
-    return series, ChannelsFirst(stored, axes, chunks)
+    return series, ChannelsFirst(stored, axes, chunks, folds_time=True)
 
 
 def _summarise(series: Any) -> ImageSummary:
@@ -144,13 +160,19 @@ def write(volume: BaseVolume, path: Path) -> None:
     # The mask is stored and tagged like its image, so that the two also align in viewers that ignore the tag.
     header = volume.header if isinstance(volume.header, TiffHeader) else TiffHeader()
     volume = orient_volume(volume, invert_orientation(header.orientation))
-    spatial = ("TYX" if header.plane_kind == "time points" else "ZYX")[-len(volume.shape) :]
-    spacing = volume.spacing if volume.unit == "mm" else [scale.mm for scale in get_header(volume).scales]
+    source = get_header(volume)
+    is_movie = source.plane_kind == "time points" and len(volume.shape) == 3
+    spatial = ("TYX" if is_movie and source.frames == 1 else "ZYX")[-len(volume.shape) :]
+    spacing = volume.spacing if volume.unit == "mm" else [scale.mm for scale in source.scales]
     sizes = {axis: size for axis, size in zip(spatial, spacing, strict=False) if size and axis != "T"}
     lacks_a_size = 0 < len(sizes) < len(spatial.strip("T"))  # ImageJ would read a missing size as 1
     in_memory = isinstance(volume.voxels, np.ndarray)
     is_rgb = in_memory and volume.looks_like_colours
     array = volume.array if in_memory else np.broadcast_to(np.zeros((), volume.voxels.dtype), volume.voxels.shape)
+    if is_movie and source.frames > 1:
+        array = unfold_time(array, source.frames)
+        spatial = "TZYX"
+    interval = source.interval if is_movie else Scale()
     channel = "C" if volume.channels > 1 else ""
     array, axes = arrange_axes(array, f"{spatial}C" if is_rgb else f"{spatial[:-2]}{channel}YX", spatial)
     is_large = array.nbytes > _MAX_IMAGEJ_BYTES
@@ -161,8 +183,12 @@ def write(volume: BaseVolume, path: Path) -> None:
     if ".ome." in path.name.lower() or lacks_a_size or is_large or array.dtype not in _IMAGEJ_TYPES:
         options |= {"ome": True, "bigtiff": is_large}
         metadata |= {f"PhysicalSize{axis}": size * 1e3 for axis, size in sizes.items()}
+        if interval.seconds:
+            metadata["TimeIncrement"] = interval.seconds
     else:
         options["imagej"] = True
+        if interval.seconds:
+            metadata["finterval"] = interval.seconds
         if sizes:
             unit = header.scales[-1].unit if header.is_imagej else "um"
             unit_mm = Scale(1, unit).mm

@@ -49,6 +49,7 @@ def read_header(file: Any, series: Any, ome: OmeImage | None, voxels: ChannelsFi
         may_be_slices=is_unnamed and voxels.axes == "SYX",
         in_colour="S" in voxels.axes,
         plane_kind=voxels.plane_kind,
+        frames=voxels.frames,
         orientation=int(orientation) if orientation in ORIENTATIONS else 1,
     )
     imagej = file.imagej_metadata or {}
@@ -71,10 +72,13 @@ def _add_ome(header: TiffHeader, ome: OmeImage, voxels: ChannelsFirst, path: Pat
     )
     names = tuple(channel.get("Name", "") for channel in ome.pixels.findall("{*}Channel"))
     header = replace(header, scales=scales, former_spacing=former_spacing(scales), channel_names=names)
+    interval = Scale(float(ome.pixels.get("TimeIncrement") or 0), ome.pixels.get("TimeIncrementUnit", "s"))
+    header = replace(header, interval=interval)
     step = _measure_step(ome.pixels, voxels.depth, path) if len(voxels.spatial) == 3 else Scale()
     if not step.mm:
         return header
-    return replace(header, scales=scales if scales[0].mm else (step, *scales[1:]), plane_kind="")
+    plane_kind = header.plane_kind if header.frames > 1 else ""
+    return replace(header, scales=scales if scales[0].mm else (step, *scales[1:]), plane_kind=plane_kind)
 
 
 def _measure_step(pixels: Element, axis: str, path: Path) -> Scale:
@@ -103,8 +107,10 @@ def _add_imagej(header: TiffHeader, metadata: dict[str, Any], page: Any, voxels:
     scales = _imagej_scales(metadata, page.resolution)
     # Frames are slices if they have a step in depth and none in time. Set Scale copies the pixel's width to that step.
     has_step = metadata.get("spacing", 1) != 1 and not math.isclose(scales[0].size, scales[2].size, rel_tol=1e-3)
-    if has_step and not (metadata.get("finterval") or metadata.get("fps")):
+    if has_step and header.frames == 1 and not (metadata.get("finterval") or metadata.get("fps")):
         header = replace(header, plane_kind="")
+    if isinstance(metadata.get("finterval"), int | float):
+        header = replace(header, interval=Scale(metadata["finterval"], str(metadata.get("tunit", "s"))))
     if scales[2].mm:
         former = tuple(scale.mm or scale.size * Scale(1, scales[2].unit).mm for scale in scales)
         return replace(header, scales=scales, is_imagej=True, former_spacing=former)

@@ -13,6 +13,7 @@ import tifffile
 from segwright.errors import InputError
 from segwright.logs import log
 from segwright.volumes.formats.guards import CUT_SHORT, MAX_GZIP_RATIO, MAX_LZW_RATIO, MAX_RATIO, require_file_size
+from segwright.volumes.formats.names import choose_image
 
 _PREVIEW = re.compile("thumbnail|preview|overview|macro|label", re.IGNORECASE)
 _MAX_RATIOS = {1: 1, 5: MAX_LZW_RATIO, 8: MAX_GZIP_RATIO, 32773: 64, 32946: MAX_GZIP_RATIO}
@@ -39,10 +40,15 @@ class ImageSummary:
         return is_alike or bool(_PREVIEW.search(self.name))
 
 
+def list_main_images(summaries: Sequence[ImageSummary]) -> list[int]:
+    """Return the indices of the images that are not previews."""
+    largest = max(summaries, key=lambda summary: (not summary.is_preview, summary.height * summary.width))
+    return [index for index, summary in enumerate(summaries) if not summary.is_preview_of(largest)]
+
+
 def choose_main_image(summaries: Sequence[ImageSummary], path: Path) -> int:
     """Return the index of the first image that is not a preview. Warn if there are more such images."""
-    largest = max(summaries, key=lambda summary: (not summary.is_preview, summary.height * summary.width))
-    images = [index for index, summary in enumerate(summaries) if not summary.is_preview_of(largest)]
+    images = list_main_images(summaries)
     if len(images) > 1:
         message = "%s holds %d more image(s). Only the first is read. Split it: bfconvert FILE NEW_%%s.ome.tif"
         log.warning(message, path, len(images) - 1)
@@ -73,10 +79,28 @@ class OmeImage:
     files: list[Path]  # the other files that contain the image's planes or XML
 
 
-def find_ome_image(path: Path, xml: str | None) -> OmeImage | None:
-    """Return the image whose planes lie in this file. Each file of an acquisition may describe all its images."""
+def find_ome_image(path: Path, xml: str | None, number: int | None = None) -> OmeImage | None:
+    """Return the image with that number, from 1, or else the first, among those whose planes lie in this file."""
     if not xml:
         return None
+    root, files, images = _list_ome_images(path, xml)
+    if not images:
+        return None
+    chosen = images[choose_image(path, number, len(images))]
+    root[:] = [part for part in root if part is chosen or part.tag.endswith("StructuredAnnotations")]
+    pixels = chosen.findall("{*}Pixels")[0]
+    files += sorted({path.parent / link.get("FileName", "") for link in pixels.findall("{*}TiffData/{*}UUID")})
+    _require_planes(pixels, [path, *files])
+    return OmeImage(tostring(root, "unicode"), pixels, files)
+
+
+def count_ome_images(path: Path, xml: str | None) -> int:
+    """Return the number of images whose planes lie in this file, without previews."""
+    return max(len(_list_ome_images(path, xml)[2]), 1) if xml else 1
+
+
+def _list_ome_images(path: Path, xml: str) -> tuple[Element, list[Path], list[Element]]:
+    """Return the document, any other file that holds it, and this file's images. It may describe other files' too."""
     root = fromstring(xml)
     uuid = root.get("UUID")
     files = []
@@ -86,7 +110,7 @@ def find_ome_image(path: Path, xml: str | None) -> OmeImage | None:
         if not files[0].is_file():
             message = "%s keeps its axes and voxel size in %s, which is missing. Its pages are read as slices."
             log.warning(message, path, files[0].name)
-            return None
+            return root, [], []
         if files[0].suffix.lower() in (".ome", ".xml"):
             root = fromstring(files[0].read_bytes())
         else:
@@ -98,16 +122,9 @@ def find_ome_image(path: Path, xml: str | None) -> OmeImage | None:
     local = [image for image in stored if any(data.find("{*}UUID") is None for data in image.findall(".//{*}TiffData"))]
     if stored and not local:
         raise InputError("its OME metadata describe only other files. Give it back its name, or export it again.")
-    if not images:
-        return None
     local = local or images
-    chosen = local[choose_main_image([_summarise(image) for image in local], path)]
-    root[:] = [part for part in root if part is chosen or part.tag.endswith("StructuredAnnotations")]
     root.set("UUID", uuid or "this file")
-    pixels = chosen.findall("{*}Pixels")[0]
-    files += sorted({path.parent / link.get("FileName", "") for link in pixels.findall("{*}TiffData/{*}UUID")})
-    _require_planes(pixels, [path, *files])
-    return OmeImage(tostring(root, "unicode"), pixels, files)
+    return root, files, [local[index] for index in list_main_images(list(map(_summarise, local)))] if local else []
 
 
 def _unlink_local_planes(root: Element, path: Path, uuid: str | None) -> None:
