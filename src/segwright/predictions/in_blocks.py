@@ -1,7 +1,7 @@
 """Run a volume's prediction in blocks, on threads of this process or on the workers of a Dask scheduler."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
@@ -21,16 +21,23 @@ from segwright.reports.progress import show_progress
 from segwright.storage.atomic import DISK_FULL_ERRNOS
 from segwright.volumes.box import Shape
 from segwright.volumes.formats.names import format_name
+from segwright.volumes.volume import Volume
 
 _StepsBuilder = Callable[[Model], Steps]
 _Submit = Callable[..., Future[None]]
+_Finish = Callable[[Volume, Volume | None], Mapping[int, str]]
 _MAX_SUBMITTED_TO_DASK = 4000  # enough to keep a large cluster busy, and to make an adaptive one grow
 _SECONDS_TO_CONNECT = 20
 _worker_state = threading.local()
 
 
-def predict_in_blocks(request: Request, case: str, job: BlockJob, destination: Destination) -> None:
-    """Run or resume a case's job, and move its results to their destination."""
+def predict_in_blocks(
+    request: Request, case: str, job: BlockJob, destination: Destination, finish: _Finish = lambda mask, types: {}
+) -> None:
+    """Run or resume a case's job, and move its results to their destination.
+
+    Before that, `finish` gets the lazy mask and any `Steps.open_types`, and returns the objects' classes by id.
+    """
     assert destination.mask
     if job.earlier_layout() and job.has_written(destination.mask):
         return
@@ -64,6 +71,7 @@ def predict_in_blocks(request: Request, case: str, job: BlockJob, destination: D
                 log.info("Resuming: %s block(s) are finished.", f"{finished:,}")
             job.begin(layout)
             steps.run_all(run_stage)
+            finish(job.store.on_grid("mask", steps.header), steps.open_types())
             if destination.case_table:
                 write_rows(destination.case_table, steps.case_table(), origin)
             for image, path in (*destination.maps.items(), ("mask", destination.mask)):

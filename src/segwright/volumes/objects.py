@@ -10,6 +10,7 @@ from segwright.volumes.base import BaseVolume
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.ids import compact_ids
+from segwright.volumes.sparse import is_blank
 
 _BLOCK_SIDES = {2: 2048, 3: 128}
 _MAX_SHARED_VOXELS = 2**24
@@ -24,6 +25,8 @@ def find_boxes(mask: BaseVolume) -> dict[int, Box]:
     """Return each object's bounding box, by its id, in the order of the ids."""
     boxes: dict[int, Box] = {}
     for block in split_into_blocks(mask.shape).boxes():
+        if is_blank(mask, block):
+            continue
         ids, labels = compact_ids(mask.read(block)[0])
         for number, spans in zip(ids[1:].tolist(), scipy.ndimage.find_objects(labels), strict=True):
             box = Box.from_key(spans, block.shape).moved(block.start)

@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +29,7 @@ from segwright.volumes.formats import sample_checksum
 from segwright.volumes.formats.names import format_name
 from segwright.volumes.reading import read
 from segwright.volumes.saving import require_replaceable, save_result
+from segwright.volumes.sparse import SparseVoxels
 from segwright.volumes.volume import Volume
 
 if TYPE_CHECKING:
@@ -94,6 +95,19 @@ class Store:
         from segwright.volumes.formats.ome_zarr import open_level  # zarr is slow to import
 
         return open_level(self.image(name) / str(level))
+
+    def on_grid(self, name: str, grid: Volume) -> Volume:
+        """Open an image with the geometry and header of `grid`. It knows that a chunk without a file is empty."""
+        stored = self.volume(name).voxels
+        level = self.level(name)
+        folder = self.image(name) / "0"
+
+        def has_content(box: Box) -> bool:
+            return any((folder / key).exists() for key in level.chunk_files(box))
+
+        return replace(
+            grid, voxels=SparseVoxels(stored.shape, stored.dtype, stored.__getitem__, has_content=has_content)
+        )
 
     def stored_bytes(self, name: str, level: int, box: Box) -> int:
         """Return the size of the chunk files that store that box."""
@@ -192,10 +206,9 @@ class BlockJob:
         image = self.store.image(name)
         if not image.exists() and self.has_written(path):
             return
-        voxels = self.store.volume(name).voxels
         origin = origin.model_copy(update={"job": self._digest})
         if format_name(path) != "ome_zarr":
-            save_result(read(self.images[0]).holding(voxels), path, origin)  # type: ignore[arg-type]
+            save_result(self.store.on_grid(name, read(self.images[0])), path, origin)
             return
         require_replaceable(path)
         self.store.finish(f"moving-{name}", (), {})

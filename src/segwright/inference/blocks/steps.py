@@ -90,6 +90,10 @@ class Steps:
         """Return the same rows as the task's `case_table` would for the whole mask."""
         raise NotImplementedError
 
+    def open_types(self) -> Volume | None:
+        """Return for each voxel the number, from 1, of its likeliest class of objects, if objects have classes."""
+        return None
+
     def stages(self) -> Iterator[Stage]:
         """Yield all the stages, in order."""
         if self.plan.preprocessing == "robust":

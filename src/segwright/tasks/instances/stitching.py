@@ -27,6 +27,7 @@ from segwright.tasks.instances.settings import Decoder
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.ids import compute_moments
+from segwright.volumes.volume import Volume
 
 _ID_BITS = 28
 _FIRST_MAPPED_LEVEL = 3
@@ -214,7 +215,9 @@ class InstanceSteps(Steps):
         return quantise(self.task.outputs.background(len(self.layout.shape)))
 
     def decoding_stages(self) -> Iterator[Stage]:
-        yield Stage("decode", self.layout.pieces, "decoding", ("parts",))
+        yield Stage(
+            "decode", self.layout.pieces, "decoding", ("parts", "types") if self._class_channels else ("parts",)
+        )
         for level, nodes in enumerate(self.octree.levels):
             yield Stage("merge", nodes, "joining", level=level)
         yield Stage("count", images=("mask",))
@@ -223,9 +226,18 @@ class InstanceSteps(Steps):
     def case_table(self) -> Iterable[list[Any]]:
         return object_table(self.octree.read_moments(), self.header)
 
+    def open_types(self) -> Volume | None:
+        return self.store.on_grid("types", self.header) if self._class_channels else None
+
+    @property
+    def _class_channels(self) -> slice | None:
+        return self.task.plan.maps.spans.get("classes")
+
     def _begin(self) -> None:
         super()._begin()
         self.create_image("parts", 1, np.dtype(np.int32))
+        if self._class_channels:
+            self.create_image("types", 1, np.dtype(np.uint8))
 
     def _decode(self, index: Shape) -> Results:
         piece = self.layout.pieces.box(index)
@@ -241,6 +253,9 @@ class InstanceSteps(Steps):
         else:
             ids = maps.decode(self.decoder)
         self.store.level("parts").put(piece, ids[None, *core.slices])
+        if self._class_channels:
+            types = 1 + maps.values[self._class_channels, *core.slices].argmax(0, keepdims=True)
+            self.store.level("types").put(piece, types.astype(np.uint8))
         objects = join_sides(ids, self.decoder)
         return {"moments": compute_moments(objects[core.slices], piece.start), **read_faces(objects, core), **results}
 
