@@ -50,7 +50,7 @@ class Description:
     lists_drawn: bool = False  # whether there is an `annotated.json`
     skipped: dict[Path, frozenset[int]] = field(default_factory=dict)  # by label, the values drawn only in part
     renumbered: dict[int, int] | None = None  # with `structures`: the class of each stored value. Others become 0
-    grids: dict[Path, Path] = field(default_factory=dict)  # the image that each RTSTRUCT or DICOM-SEG is drawn on
+    grids: dict[Path, Path] = field(default_factory=dict)  # the image of each label that holds contours or outlines
     kinds: dict[str, str] = field(default_factory=dict)  # `organ` or `lesion`, by class, where DICOM objects say so
     colours: dict[str, str] = field(default_factory=dict)  # by class, where DICOM objects give them
     overlap: bool | None = None  # whether masks may overlap, stored as one bit each. None: not yet determined
@@ -58,6 +58,7 @@ class Description:
     valid: dict[Path, Path] = field(default_factory=dict)  # each label's valid mask, which is 0 at ignored voxels
     soft: bool = False  # whether the labels are alpha mattes
     object_masks: bool = False  # whether each file in a folder of masks is one object, and not one class
+    outlined_objects: bool = False  # whether each outline in an annotation file is an object, and not part of a class
     foreground: int | None = None  # the foreground value of binary masks, whether a file stores 1 or 255
     by_colour: bool = False  # whether a label with a palette is read by colour rather than by index
     learnt: frozenset[int] = frozenset()  # a resumed run's label values, which are always treated as classes

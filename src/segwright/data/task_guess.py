@@ -1,6 +1,7 @@
 """Infer the task from the labels if the user has not specified it, for both training and evaluation."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,14 +9,16 @@ import numpy as np
 from segwright.data.annotations import are_single_voxels
 from segwright.data.case import Dataset
 from segwright.data.description import Description
-from segwright.data.labels import conventions
+from segwright.data.labels import conventions, outlines
 from segwright.data.labels.objects_or_classes import may_number_objects, numbers_objects
 from segwright.data.layouts.annotation_files import assign_class_values, build_dataset, find_annotations
 from segwright.data.layouts.class_folders import find_class_folders, require_meant_as_classes
 from segwright.data.layouts.datasets import holds_cases
 from segwright.data.task_labels import find_labels
 from segwright.errors import Faults, InputError
+from segwright.logs import log
 from segwright.plugins import list_plugins
+from segwright.volumes.formats.names import outline_format
 from segwright.volumes.ids import count_voxels, label_components
 
 _MAX_DOT_FRACTION = 0.02
@@ -55,6 +58,14 @@ def guess_from_masks(
     Masks that seem to have undeclared unannotated regions are refused. `predictions` will be scored against the masks,
     and so must be read the same way. If there are predictions, the inferred task is never `count`.
     """
+    outlined = list(dict.fromkeys(path for path, _ in labels if outline_format(path)))
+    if task is None and outlined:
+        task = _guess_from_outlines(outlined, description)
+    outlined += filter(outline_format, predictions)
+    if task is None and description.named and description.renumbered is None and outlines.are_objects(outlined):
+        task = "instances"  # the names are those of the predicted objects' classes
+    if outlined and task and find_labels(task).numbers_objects:
+        description = replace(description, outlined_objects=True, named={}, overlap=False)
     description = conventions.detect_palettes(description, [*(path for path, _ in labels), *predictions])
     sample = conventions.sample_labels(labels, description)
     description = conventions.detect_foreground(description, sample)
@@ -67,7 +78,16 @@ def guess_from_masks(
     are_classes = not find_labels(task).numbers_objects
     for label in sample:
         conventions.require_no_void(label.values, description, label.path, of_classes=are_classes)
-    return description, task
+    return replace(description, outlined_objects=bool(outlined) and not are_classes), task
+
+
+def _guess_from_outlines(labels: Sequence[Path], description: Description) -> str:
+    is_for_classes = description.renumbered is not None or description.overlap or description.paint or description.drawn
+    if not is_for_classes and outlines.are_objects(labels):
+        log.info("Each outline is taken for an object. If they are the regions of classes, give --task semantic.")
+        return "instances"
+    log.info("The outlines are taken for the regions of classes. If each is an object, give --task instances.")
+    return "semantic"
 
 
 def _are_dot_images(sample: Sequence[conventions.SampledLabel], description: Description) -> bool:

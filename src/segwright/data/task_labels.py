@@ -11,7 +11,7 @@ from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
 from segwright.data.labels.scheme import LabelScheme, build_scheme
 from segwright.data.labels.smoothing import require_few_values
-from segwright.data.layouts.annotation_files import Images, find_images, require_no_coco_outlines
+from segwright.data.layouts.annotation_files import Images, find_images
 from segwright.data.splits.folds import Split
 from segwright.errors import Faults, InputError, format_list
 from segwright.logs import log
@@ -63,7 +63,6 @@ class TaskLabels:
 
         `target` is the value of the setting `target`. Errors in single cases are added to `faults`.
         """
-        require_no_coco_outlines(data)
         return None
 
     def describe(self, dataset: Dataset) -> Description:

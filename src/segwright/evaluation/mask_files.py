@@ -12,9 +12,11 @@ from segwright.data.description import Description, name_key, read_description
 from segwright.data.images.stacks import is_picture_stack, is_stack
 from segwright.data.label_record import LabelRecord
 from segwright.data.labels.named_masks import (
+    add_ignore_label,
     add_kinds_and_colours,
     detect_object_masks,
     list_class_names,
+    needs_grid,
     number_named_classes,
 )
 from segwright.data.labels.selection import check_selection, select_classes
@@ -28,6 +30,7 @@ from segwright.data.layouts.datasets import (
     list_labels,
     needs_references,
 )
+from segwright.data.layouts.label_files import find_loose_labels, name_outlines
 from segwright.data.layouts.mask_detection import rename_after_images
 from segwright.data.naming import index_by_stem, list_entries, split_channel
 from segwright.data.splits.patients import group_by_patient
@@ -38,7 +41,17 @@ from segwright.evaluation.evaluator import Request
 from segwright.logs import log, silence_log
 from segwright.predictions.earlier_results import is_auxiliary
 from segwright.storage.origins import last_origin
-from segwright.volumes.formats.names import container, exists, image_files, is_collection, is_dicom, stem, subfolders
+from segwright.volumes.formats.names import (
+    container,
+    exists,
+    image_files,
+    is_collection,
+    is_dicom,
+    outline_files,
+    outline_format,
+    stem,
+    subfolders,
+)
 from segwright.volumes.reading import read_label
 from segwright.volumes.structure_sets import is_structure_set
 
@@ -64,12 +77,18 @@ def pair_masks(request: Request) -> MaskFiles:
         raise InputError(f"{predictions}: does not exist. Give a predicted mask, or a folder of them.")
     is_folder = is_collection(predictions) and not last_origin(predictions)
     folders = (predictions, *request.other_folds)
-    predicted = index_by_stem([file for each in folders for file in _list_masks(each)] if is_folder else [predictions])
+    files = [file for each in folders for file in _list_masks(each)] if is_folder else [predictions]
+    predicted = index_by_stem(file for file in files if outline_format(file) != "coco")
+    for file in files:
+        predicted |= name_outlines(file) if outline_format(file) == "coco" else {}
+    is_folder = is_folder or len(predicted) > 1
     selection = request.given.structures or request.known.structures
     true, description, dataset = _find_true_masks(truth, predicted, selection)
     if not selection and (task is None or find_labels(task).numbers_objects):
         description = detect_object_masks(description, {true[key]: predicted[key] for key in predicted if key in true})
-    description = _name_classes(request, description, true.values(), predicted.values())
+    description = _name_classes(
+        request, add_ignore_label(description, true.values()), true.values(), predicted.values()
+    )
     is_one_truth = list(true.values()) == [truth]
     if is_one_truth and not is_folder:
         return _add_grids(request, MaskFiles({stem(truth): (predictions, truth)}, description))
@@ -94,11 +113,14 @@ def pair_masks(request: Request) -> MaskFiles:
 def _list_masks(folder: Path) -> list[Path]:
     """Return a folder's masks. Of a case that Segwright wrote in several formats, the most exact is taken."""
     entries = [*image_files(folder), *filter(last_origin, subfolders(folder))]
+    entries += [path for path in outline_files(folder) if last_origin(path) or not entries]
     entries = entries or [path for path in list_entries(folder) if not is_auxiliary(path)]
     if not entries:
         raise InputError(f"{folder}: holds only backups of masks. Predict again, or give a backup's folder.")
 
     def rank(path: Path) -> int:
+        if outline_format(path):
+            return 4 + ("geojson", "imagej", "coco", "labelme").index(outline_format(path))
         return 3 if path.name.endswith(".rtstruct.dcm") else 2 * is_structure_set(path) + is_collection(path)
 
     best = {stem(path): rank(path) for path in sorted(entries, key=rank, reverse=True)}
@@ -106,16 +128,18 @@ def _list_masks(folder: Path) -> list[Path]:
 
 
 def _add_grids(request: Request, files: MaskFiles) -> MaskFiles:
-    """Return the files with a grid for each RTSTRUCT and DICOM-SEG: its series, or else the other mask's."""
-    names = [name for name, pair in files.pairs.items() if any(map(is_structure_set, pair))]
+    """Return the files with a grid for each label of contours or outlines: its image, or else the other mask's."""
+    names = [name for name, pair in files.pairs.items() if any(map(needs_grid, pair))]
     images = find_images(request.truth, names, request.images) if names else {}
     grids: dict[Path, Path] = {}
     for name in names:
         pair = files.pairs[name]
-        candidates = images.get(name) or [_find_grid_file(path) for path in pair if not is_structure_set(path)]
+        candidates = images.get(name) or [_find_grid_file(path) for path in pair if not needs_grid(path)]
         if not candidates:
-            raise InputError(f"{pair[1]}: has no grid without its series. Give a truth that holds both, or --images.")
-        grids |= {path: find_referenced_image(path, candidates) for path in filter(is_structure_set, pair)}
+            raise InputError(
+                f"{pair[1]}: has no grid without its image or series. Give a truth that holds both, or --images."
+            )
+        grids |= {path: find_referenced_image(path, candidates) for path in filter(needs_grid, pair)}
     return files._replace(description=replace(files.description, grids=grids))
 
 
@@ -140,11 +164,15 @@ def find_patients(truth: Path, files: MaskFiles) -> dict[str, str]:
 def find_images(truth: Path, cases: Collection[str], images: Path | None) -> dict[str, tuple[Path, ...]]:
     """Return the image files of each case that has any, from `images` or else from the ground truth's data set."""
     if images is None:
-        if is_table(truth) or (is_collection(truth) and (find_image_and_label_folders(truth) or _is_dataset(truth))):
+        if (
+            is_table(truth)
+            or _is_coco_dataset(truth)
+            or (is_collection(truth) and (find_image_and_label_folders(truth) or _is_dataset(truth)))
+        ):
             with silence_log(True), Faults().collect():
                 return {name: case.images for name, case in find_cases(truth, Faults()).cases.items()}
         labels = (truth if is_collection(truth) else container(truth).parent).absolute()
-        wanted = re.sub("^(labels|masks)", "images", labels.name.lower())
+        wanted = re.sub("^(labels|masks|annotations|rois)", "images", labels.name.lower())
         siblings = [path for path in subfolders(labels.parent) if path.name.lower() == wanted and path != labels]
         if not siblings:
             return {}
@@ -185,7 +213,7 @@ def _find_true_masks(
             log.warning("%s Its case is left out.", error)
         masks = {name: case.label for name, case in dataset.cases.items()}
         return masks, add_valid_masks(dataset.description, dataset.root, masks), dataset
-    masks = rename_after_images(list_labels(truth), predicted) if is_collection(truth) else {stem(truth): truth}
+    masks = rename_after_images(list_labels(truth), predicted) if is_collection(truth) else name_outlines(truth)
     if stem(truth) in predicted and stem(truth) not in masks and is_stack(truth):
         masks = {stem(truth): truth}
     folder = truth if is_collection(truth) else container(truth).parent
@@ -239,5 +267,9 @@ def _name_predicted_classes(truth: Description, predicted: Collection[Path], rec
 
 
 def _is_dataset(folder: Path) -> bool:
-    """Return whether the folder holds images beside the masks. Loose files are masks, unless they are all DICOM."""
-    return all(map(is_dicom, image_files(folder))) and holds_cases(folder)
+    """Return whether the folder holds images beside the masks. Loose files are masks, unless paired or DICOM."""
+    return bool(find_loose_labels(folder)) or (all(map(is_dicom, image_files(folder))) and holds_cases(folder))
+
+
+def _is_coco_dataset(path: Path) -> bool:
+    return path.is_file() and outline_format(path) == "coco" and bool(find_loose_labels(path))

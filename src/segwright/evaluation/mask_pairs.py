@@ -22,7 +22,7 @@ from segwright.data.labels.files import (
 )
 from segwright.data.labels.mattes import OPAQUE, read_matte
 from segwright.data.labels.missing import infer_drawn_classes
-from segwright.data.labels.named_masks import read_class_names
+from segwright.data.labels.named_masks import needs_grid, read_class_names
 from segwright.data.labels.slice_masks import order_by_dicom_slices
 from segwright.data.labels.smoothing import require_sharp
 from segwright.data.labels.values import renumber_values, unique_values
@@ -32,7 +32,6 @@ from segwright.errors import InputError, format_list
 from segwright.evaluation.evaluator import Pair, Request
 from segwright.evaluation.mask_files import find_images, find_patients, find_slice_images, pair_masks
 from segwright.logs import log
-from segwright.volumes.structure_sets import is_structure_set
 from segwright.volumes.volume import Volume
 
 _THRESHOLD_HINT = "--threshold VALUE"
@@ -74,6 +73,8 @@ class MaskPairs:
             except OverlapFound:
                 self.description = enable_overlap(self.description)
                 self.task = None
+        elif self.task and find_labels(self.task).numbers_objects:
+            self.description = replace(self.description, outlined_objects=True)
         if rules.partial_labels and not (self.task and find_labels(self.task).numbers_objects):
             self.description = self._decide_on_missing_structures()
         threshold = rules.threshold or 0  # it must not erase masks of 0 and 1
@@ -119,7 +120,7 @@ class MaskPairs:
     def read_classes(self, name: str) -> tuple[Volume, Volume]:
         """Return a case's two masks in the ground truth's label values, on one grid. Refuses smoothed masks."""
         predicted_path, truth_path = self.paths[name]
-        names_classes = read_class_names(predicted_path) or is_structure_set(predicted_path)
+        names_classes = read_class_names(predicted_path) or needs_grid(predicted_path)
         if self.description.predicted and not (
             names_classes or is_slicer_segmentation(read_label_header(predicted_path))
         ):
@@ -176,7 +177,7 @@ class MaskPairs:
 
 
 def _are_binary(paths: Iterable[Path]) -> bool:
-    return all(is_structure_set(path) or np.isin(read_label_header(path).array, (0, 1)).all() for path in paths)
+    return all(needs_grid(path) or np.isin(read_label_header(path).array, (0, 1)).all() for path in paths)
 
 
 def _find_spacing(pairs: Collection[tuple[Path, Path]], spacing: Sequence[float], *, is_given: bool) -> Sequence[float]:

@@ -14,7 +14,7 @@ from segwright.storage.atomic import make_folder
 from segwright.storage.origins import UNKNOWN, Origin, delete, last_origin, move_record, recorded_parts
 from segwright.volumes import release_0_1
 from segwright.volumes.formats import list_source_files
-from segwright.volumes.formats.names import file_extension, image_files, stem, subfolders
+from segwright.volumes.formats.names import file_extension, image_files, outline_files, outline_format, stem, subfolders
 from segwright.volumes.saving import is_unedited_output
 
 CHANNELS_FILE = "probabilities/channels.json"
@@ -92,7 +92,7 @@ def clear_validation(folder: Path) -> None:
 
 def _list_candidates(out: Path) -> list[Path]:
     image_folders = [*list_map_folders(), OVERLAYS]
-    paths = [*image_files(out), *filter(last_origin, subfolders(out))] if out.is_dir() else []
+    paths = [*image_files(out), *filter(last_origin, [*subfolders(out), *outline_files(out)])] if out.is_dir() else []
     for name in list_result_folders():
         if (out / name).is_dir():
             paths += image_files(out / name) if name in image_folders else sorted((out / name).glob("[!.]*.csv"))
@@ -108,7 +108,7 @@ def _legacy_origin(path: Path, out: Path) -> Origin | None:
 
 
 def _case_name(path: Path) -> str:
-    return stem(path) if file_extension(path) else path.stem
+    return stem(path) if file_extension(path) or outline_format(path) else path.stem
 
 
 def _list_parts(path: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Read a mask of any kind as one label: values, a channel or a file for each class, segments or contours."""
+"""Read a mask of any kind as one label: values, a channel or a file for each class, segments, contours or outlines."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,7 +10,8 @@ import numpy as np
 from segwright.data.description import Description, spelling_key
 from segwright.data.images.grids import NAME_AXES_REMEDY, match_grid
 from segwright.data.labels.cropping import enclosing_grid, paste_on_grid
-from segwright.data.labels.named_masks import list_mask_files, name_class_files, read_class_names
+from segwright.data.labels.named_masks import list_mask_files, name_class_files, needs_grid, read_class_names
+from segwright.data.labels.outlines import Canvas
 from segwright.data.labels.values import (
     THRESHOLD_REMEDY,
     decode_mask,
@@ -23,7 +24,7 @@ from segwright.data.labels.values import (
 from segwright.errors import InputError, format_list
 from segwright.logs import log
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.formats.names import format_name
+from segwright.volumes.formats.names import format_name, outline_format
 from segwright.volumes.reading import read, read_label
 from segwright.volumes.structure_sets import draw_structures, is_structure_set, read_structure_set
 from segwright.volumes.volume import Volume
@@ -39,9 +40,9 @@ _MIN_FRAME_DICE = 0.5
 def read_label_header(path: Path, image: Volume | None = None) -> Volume:
     """Return the label's header. For a 2D `image`, a folder of numbered 2D files is read as masks, not slices.
 
-    An RTSTRUCT or a DICOM-SEG has the header of the `image` that it is drawn on.
+    An RTSTRUCT, a DICOM-SEG or an annotation file has the header of the `image` that it is drawn on.
     """
-    if image and is_structure_set(path):
+    if image and needs_grid(path):
         return image
     files = list_mask_files(path, even_slices=image is not None and len(image.shape) == 2)
     return read(files[0]) if files else read_label(path)
@@ -71,6 +72,12 @@ def _read_values(path: Path, description: Description, threshold: float | None, 
     if files:
         grid = enclosing_grid([read(file) for file in files])
         masks = _read_mask_files(files, grid, description, threshold, remedy)
+    elif outline_format(path):
+        canvas = Canvas(path, description, box)
+        if description.outlined_objects:
+            return canvas.draw_objects()
+        grid = canvas.grid
+        masks = canvas.draw_classes()
     elif is_structure_set(path):
         grid = read(description.grids.get(path, path))
         masks = _draw_structure_set(path, grid, description)
@@ -99,7 +106,7 @@ def _read_values(path: Path, description: Description, threshold: float | None, 
     skipped = {0, *description.skipped.get(path, ())}
     joined = join(path, ((value, mask) for value, mask in masks if value not in skipped), description, grid.shape)
     label = grid.holding(joined.astype(smallest_type(int(joined.min()), int(joined.max())))[None])
-    return label.cropped(box) if description.object_masks or is_structure_set(path) else label
+    return label.cropped(box) if (files and description.object_masks) or is_structure_set(path) else label
 
 
 def _select_values(mask: Array, renumbered: dict[int, int]) -> Array:

@@ -11,12 +11,20 @@ from pathlib import Path
 from segwright.data.description import Description, name_key, spelling_key
 from segwright.data.images.stacks import is_stack
 from segwright.data.labels.anatomy import side_key
+from segwright.data.labels.outlines import leaves_unlabelled, list_outlined_classes
 from segwright.data.labels.selection import check_selection, select_classes
 from segwright.data.labels.values import read_mask
 from segwright.data.naming import natural_sort_key, strip_case_name
 from segwright.errors import Faults, InputError, format_list
 from segwright.logs import log
-from segwright.volumes.formats.names import file_extension, image_files, innermost_folder, is_collection, stem
+from segwright.volumes.formats.names import (
+    file_extension,
+    image_files,
+    innermost_folder,
+    is_collection,
+    outline_format,
+    stem,
+)
 from segwright.volumes.ids import count_voxels, label_components
 from segwright.volumes.orientation import count_dims
 from segwright.volumes.reading import read
@@ -39,6 +47,7 @@ def name_classes(
     selection: Sequence[str] = (),
 ) -> Description:
     """Return the description with the classes in the `selection`, or else with all that the labels name."""
+    description = add_ignore_label(description, labels)
     if selection:
         names = list_class_names(labels)
         check_selection(selection, list(dict.fromkeys([*description.classes, *names])))
@@ -46,6 +55,16 @@ def name_classes(
     else:
         description = number_named_classes(description, labels, faults, learnt)
     return add_kinds_and_colours(description, labels)
+
+
+def add_ignore_label(description: Description, labels: Iterable[Path]) -> Description:
+    """Return the description with an ignore label, if annotation files need one."""
+    return replace(description, ignore=-1) if description.ignore is None and leaves_unlabelled(labels) else description
+
+
+def needs_grid(label: Path) -> bool:
+    """Return whether the label has no grid of its own, and is drawn on its image's."""
+    return is_structure_set(label) or bool(outline_format(label))
 
 
 def list_class_names(labels: Iterable[Path]) -> list[str]:
@@ -174,7 +193,7 @@ def name_class_files(files: Sequence[Path]) -> dict[Path, str]:
 
 
 def _is_empty_segmentation(path: Path) -> bool:
-    if is_structure_set(path):
+    if needs_grid(path):
         return True
     is_segmentation = file_extension(path).lower().endswith(_NRRD_EXTENSIONS) and read(path).header.is_segmentation
     return is_segmentation and not read(path).array.any()
@@ -182,6 +201,8 @@ def _is_empty_segmentation(path: Path) -> bool:
 
 def read_class_names(path: Path) -> list[tuple[str, int]]:
     """Return each class that a label names, with its value in the file, or 0 if it is a file or a contour."""
+    if outline_format(path):
+        return [(name, 0) for name in list_outlined_classes(path)]
     if is_structure_set(path):
         return [(structure.name, 0) for structure in read_structure_set(path).structures.values()]
     if file_extension(path).lower().endswith(_NRRD_EXTENSIONS):

@@ -1,16 +1,18 @@
-"""Find the image on whose grid an RTSTRUCT or a DICOM-SEG is drawn."""
+"""Find the image on whose grid an RTSTRUCT, a DICOM-SEG or an annotation file is drawn."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from segwright.errors import InputError
 from segwright.volumes.formats.guards import wrap_errors
-from segwright.volumes.formats.names import format_name
+from segwright.volumes.formats.names import format_name, outline_format
 from segwright.volumes.structure_sets import read_structure_set
 
 
 def find_referenced_image(label: Path, images: Sequence[Path]) -> Path:
     """Return the channel that the label refers to. An image that is not DICOM has no UIDs, so its position decides."""
+    if outline_format(label):
+        return images[0]
     from segwright.volumes.formats.dicom import read_series  # pydicom is slow to import
 
     structures = read_structure_set(label)

@@ -11,13 +11,12 @@ from segwright.data.case import Case, Dataset
 from segwright.data.description import class_spellings, read_description
 from segwright.data.layouts import annotation_formats as formats
 from segwright.data.layouts.case_table import is_table
-from segwright.data.layouts.datasets import find_image_and_label_folders, holds_cases
+from segwright.data.layouts.datasets import find_image_and_label_folders
 from segwright.data.naming import index_by_stem, list_entries, order_numbered_channels, split_channel
 from segwright.data.table import read_groups, read_table
 from segwright.errors import Faults, InputError, format_list
 from segwright.logs import log
-from segwright.storage.text import read_text
-from segwright.volumes.formats.names import image_files, subfolders
+from segwright.volumes.formats.names import image_files, outline_format, subfolders
 
 IMAGE_FOLDERS = ("images", "imagestr", "jpegimages")
 LABEL_FOLDERS = ("labels", "labelstr", "annotations")
@@ -40,7 +39,10 @@ class CaseLabels:
 
 
 def find_annotations(source: Path, faults: Faults, *, refuse_outlines: bool = False) -> CaseLabels | None:
-    """Return the points or boxes in a file, label folder or data folder. Outlines are dropped or refused."""
+    """Return the points or boxes in a file, label folder or data folder. Outlines are dropped.
+
+    With `refuse_outlines`, VOC's are refused, and COCO's count as masks.
+    """
     if source.is_file():
         return _read_file(source, faults, refuse_outlines)
     if _has_mask_folder(source):
@@ -49,6 +51,8 @@ def find_annotations(source: Path, faults: Faults, *, refuse_outlines: bool = Fa
         files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
         files = [path for path in files if path.name != "boxes.csv" or not (folder / "predicted.json").exists()]
         combined = [path for path in files if path.name.lower() in _TABLE_NAMES or _is_coco(path)]
+        if refuse_outlines and any(map(formats.has_coco_outlines, filter(_is_coco, combined))):
+            return None
         per_case = [path for path in files if path.suffix.lower() == ".xml"]
         if combined and (len(combined) > 1 or per_case):
             other = [*combined, *per_case][1]
@@ -106,16 +110,6 @@ def assign_class_values(dataset: Dataset, data: Path) -> Dataset:
     return replace(dataset, description=replace(dataset.description, classes=classes))
 
 
-def require_no_coco_outlines(data: Path) -> None:
-    """Refuse a folder whose only labels are COCO outlines, which cannot be used as masks."""
-    if not data.is_dir():
-        return
-    files = [path for folder in [data, *_label_folders(data)] for path in sorted(folder.glob("[!.]*.json"))]
-    if files and not _has_mask_folder(data) and not holds_cases(data):
-        for path in filter(_is_coco, files):
-            formats.read_coco(path, refuse_outlines=True)
-
-
 def _label_folders(data: Path) -> list[Path]:
     return [path for path in subfolders(data) if path.name.lower() in LABEL_FOLDERS]
 
@@ -126,12 +120,14 @@ def _has_mask_folder(data: Path) -> bool:
 
 
 def _is_coco(path: Path) -> bool:
-    return path.suffix.lower() == ".json" and path.name != "dataset.json" and '"annotations"' in read_text(path)
+    return outline_format(path) == "coco"
 
 
 def _read_file(path: Path, faults: Faults, refuse_outlines: bool) -> CaseLabels | None:
     if path.suffix.lower() == ".json":
-        boxes = formats.read_coco(path, refuse_outlines=refuse_outlines)
+        if refuse_outlines and formats.has_coco_outlines(path):
+            return None
+        boxes = formats.read_coco(path)
         return CaseLabels(BoundingBoxes, boxes, dict.fromkeys(boxes, path))
     if path.suffix.lower() == ".xml":
         return _read_case_files([path], faults, refuse_outlines)

@@ -18,6 +18,7 @@ from segwright.logs import log
 from segwright.storage.text import read_json_as, read_text
 from segwright.volumes.box import Array
 from segwright.volumes.formats.names import stem
+from segwright.volumes.outlines.coco import list_segmentations
 
 CASE_COLUMNS = ("case", "image", "filename", "file", "image_id")
 MISSING_CELLS = ("", "na", "n/a", "nan", "null", "#n/a", "?")
@@ -25,7 +26,6 @@ _CLASS_COLUMNS = ("class", "label", "name", "category", "class_name", "type")
 _SCORE_COLUMNS = ("score", "confidence", "conf")
 _KEY_COLUMN = re.compile(r"[xy](_?min|_?max|[012])?(_?\(\w+\))?|axis_\d|case|image|filename")
 _MAX_XML_BYTES = 2**26
-_MASKS_REMEDY = "To segment, draw them into masks, and put those in labels/."
 
 
 class _Row(NamedTuple):
@@ -206,7 +206,10 @@ def read_voc(path: Path, *, refuse_outlines: bool, as_written: bool = False) -> 
     for number, item in enumerate(root.findall("object"), 1):
         where = f"{path}, object {number}"
         if refuse_outlines and item.find("polygon") is not None:
-            raise _outline_error(where, "a polygon")
+            raise InputError(
+                f"{where}: is outlined by a polygon, and Segwright reads only the boxes of such files. To segment, "
+                "draw them into masks, and put those in labels/. To learn just the boxes, give --task detect."
+            )
         name = (item.findtext("name") or "").strip()
         first = [_parse_number(item.findtext(f"bndbox/{axis}min") or "") for axis in "yx"]
         last = [_parse_number(item.findtext(f"bndbox/{axis}max") or "") for axis in "yx"]
@@ -241,7 +244,6 @@ class _Annotation(BaseModel, defer_build=True):
     category_id: int | str
     bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat] | tuple[()] | None = None
     iscrowd: bool | None = False
-    segmentation: Any = None
 
 
 class _Coco(BaseModel, defer_build=True):
@@ -250,8 +252,13 @@ class _Coco(BaseModel, defer_build=True):
     annotations: list[_Annotation]
 
 
-def read_coco(path: Path, *, refuse_outlines: bool) -> dict[str, BoundingBoxes]:
-    """Return the boxes of each image. With `refuse_outlines`, a file that also outlines its objects is refused."""
+def has_coco_outlines(path: Path) -> bool:
+    """Return whether a COCO file outlines some object by more than its box."""
+    return any(not _is_at_most_a_box(segmentation) for segmentation in list_segmentations(path))
+
+
+def read_coco(path: Path) -> dict[str, BoundingBoxes]:
+    """Return the boxes of each image."""
     coco: _Coco = read_json_as(path, _Coco, "Use COCO's keys.")
     names = {str(image.id): case_name(image.file_name) for image in coco.images}
     classes = {str(category.id): category.name for category in coco.categories}
@@ -266,9 +273,7 @@ def read_coco(path: Path, *, refuse_outlines: bool) -> dict[str, BoundingBoxes]:
         if str(item.image_id) not in names or str(item.category_id) not in classes:
             raise InputError(f"{where}: its image_id or its category_id is not listed. Correct it.")
         if not item.bbox:
-            raise InputError(f"{where}: has no bbox, and only boxes are read from COCO. Add it. {_MASKS_REMEDY}")
-        if refuse_outlines and not item.iscrowd and item.segmentation and not _is_at_most_a_box(item.segmentation):
-            raise _outline_error(where, "a run-length mask" if isinstance(item.segmentation, dict) else "a polygon")
+            raise InputError(f"{where}: has no bbox. Add it.")
         if item.iscrowd:
             log.info("%s: is a crowd. It does not train, and what is predicted within it is not scored.", where)
         x, y, width, height = item.bbox
@@ -289,10 +294,3 @@ def _is_at_most_a_box(polygons: Any) -> bool:
         return False
     corners = np.unique(points, axis=0)
     return len(corners) != 3 and all(len(np.unique(along)) <= 2 for along in corners.T)
-
-
-def _outline_error(where: str, kind: str) -> InputError:
-    return InputError(
-        f"{where}: is outlined by {kind}, and Segwright reads only the boxes of such files. {_MASKS_REMEDY} "
-        "To learn just the boxes, give --task detect."
-    )

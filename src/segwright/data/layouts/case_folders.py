@@ -12,7 +12,8 @@ from segwright.data.layouts.mask_detection import is_named_like_image, is_named_
 from segwright.data.naming import LAYOUT_FOLDER, natural_sort_key, split_words, strip_case_name
 from segwright.errors import Faults, InputError, format_list
 from segwright.logs import log
-from segwright.volumes.formats.names import file_extension, format_name, image_files, stem, subfolders
+from segwright.storage.origins import last_origin
+from segwright.volumes.formats.names import file_extension, format_name, image_files, outline_files, stem, subfolders
 
 MASK_FOLDERS = ("segmentations", "labels", "masks")
 _SPLIT_FOLDER = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE)
@@ -39,6 +40,9 @@ class CaseFolder:
         nested = find_mask_folder(folder)
         if nested:
             masks[nested] = nested.name
+        outlines = outline_files(folder) if images and not masks else []
+        if len(outlines) == 1 and not last_origin(outlines[0]):
+            masks[outlines[0]] = "label"
         return CaseFolder(folder, images, masks)
 
     @property

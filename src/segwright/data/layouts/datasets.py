@@ -9,20 +9,31 @@ from pathlib import Path
 
 from segwright.data.case import Case, Dataset, FoundCases, require_plain_name
 from segwright.data.description import Description, read_description
-from segwright.data.labels.named_masks import detect_object_masks, name_classes
+from segwright.data.labels.named_masks import detect_object_masks, name_classes, needs_grid
 from segwright.data.labels.structure_grids import find_referenced_image
 from segwright.data.layouts.archive import holds_structure_sets, read_archive
 from segwright.data.layouts.bids import has_bids_labels, read_bids
 from segwright.data.layouts.case_folders import find_case_folders, read_case_folders
 from segwright.data.layouts.case_table import has_image_column, has_label_paths, is_table, read_table_cases
 from segwright.data.layouts.dicom_series import scan_archive
-from segwright.data.layouts.mask_detection import rename_after_images
+from segwright.data.layouts.label_files import find_loose_labels, list_outlines
+from segwright.data.layouts.mask_detection import rename_after_images, strip_kind
 from segwright.data.naming import index_by_stem, list_entries, order_numbered_channels, split_channel
 from segwright.data.table import read_groups
 from segwright.errors import Faults, InputError, format_list
 from segwright.logs import log
 from segwright.volumes.formats import CONTAINER_FORMATS
-from segwright.volumes.formats.names import exists, format_name, image_files, is_collection, is_dicom, stem
+from segwright.volumes.formats.names import (
+    CELLPOSE_ENDING,
+    CELLPOSE_REFUSAL,
+    exists,
+    format_name,
+    image_files,
+    is_collection,
+    is_dicom,
+    outline_format,
+    stem,
+)
 from segwright.volumes.structure_sets import is_structure_set
 
 _FOLDER_PAIRS = (("images", "labels"), ("imagestr", "labelstr"), ("images", "masks"))
@@ -67,7 +78,7 @@ def apply_drawn_classes(dataset: Dataset) -> Dataset:
 
 def find_cases(data: Path, faults: Faults, selection: Sequence[str] = ()) -> Dataset:
     """Return the cases in a folder or a table, with a description that has only what the data set declares."""
-    if not (is_table(data) or data.is_dir()):
+    if not (is_table(data) or data.is_dir() or (data.is_file() and outline_format(data) == "coco")):
         raise InputError(f"{data}: is not a folder or a table. Give a folder that holds images/ and labels/.")
     root = data if data.is_dir() else data.parent
     description = Description()
@@ -79,7 +90,7 @@ def find_cases(data: Path, faults: Faults, selection: Sequence[str] = ()) -> Dat
     grids = {}
     for name, case in sorted(found.cases.items()):
         with found.left_out.collect():
-            if is_structure_set(case.label):
+            if needs_grid(case.label):
                 grids[case.label] = find_referenced_image(case.label, case.images)
             cases[name] = case
     if not cases:
@@ -103,6 +114,11 @@ def _read_layout(
 ) -> tuple[FoundCases, Description]:
     if is_table(data):
         return read_table_cases(data, description, faults)
+    if data.is_file():
+        loose = find_loose_labels(data)
+        if not loose:
+            raise InputError(f"{data}: has no images beside it. Put them in its folder, or in images/ there.")
+        return FoundCases(_pair(*loose, data, faults)), description
     if description.files:
         return FoundCases(_read_described_cases(data, description, faults)), description
     table = data / "cases.csv"
@@ -116,6 +132,9 @@ def _read_layout(
     if has_bids_labels(data):
         return read_bids(data, description, faults)
     case_folders = find_case_folders(data)
+    loose = find_loose_labels(data)
+    if loose and len(case_folders) < 2:
+        return FoundCases(_pair(*loose, data, faults)), description
     if all(is_dicom(mask) for folder in case_folders for mask in folder.masks) and holds_structure_sets(data):
         return read_archive(data, None, description, selection)
     if not case_folders:
@@ -128,7 +147,9 @@ def holds_cases(folder: Path) -> bool:
     """Return whether a folder has images and masks in any layout but that of `images/` and `labels/`."""
     if has_label_paths(folder / "cases.csv") or read_description(folder).files or has_bids_labels(folder):
         return True
-    return bool(find_case_folders(folder)) or (holds_structure_sets(folder) and bool(scan_archive(folder).series))
+    if find_case_folders(folder) or find_loose_labels(folder):
+        return True
+    return holds_structure_sets(folder) and bool(scan_archive(folder).series)
 
 
 def needs_references(image_folder: Path, label_folder: Path) -> bool:
@@ -162,14 +183,24 @@ def find_image_and_label_folders(root: Path) -> tuple[Path, Path] | None:
 
 
 def list_labels(folder: Path, faults: Faults | None = None) -> dict[str, Path]:
-    """Return each case's label in a folder of labels: a file, or a folder of slices or of masks."""
-    labels = index_by_stem(list_entries(folder), faults)
+    """Return each case's label in a folder of labels: a file, or a folder of slices, of masks or of ROIs."""
+    try:
+        labels = index_by_stem(list_entries(folder), faults)
+    except InputError:
+        if image_files(folder) or not list_outlines(folder):
+            raise
+        labels = {}
     for name, path in labels.items():
         file = _find_only_file(path)
         is_whole_label = name in stem(file) or _LABEL_WORD.fullmatch(stem(file)) or is_structure_set(file)
         if is_whole_label:  # or else the mask is named after its class
             labels[name] = file
-    return labels
+    pickles = {name: path for name, path in labels.items() if path.name.endswith(CELLPOSE_ENDING)}
+    outlines = list_outlines(folder, labels.keys() - pickles.keys())
+    exported = set(map(strip_kind, outlines))
+    return {
+        name: path for name, path in labels.items() if name not in pickles or strip_kind(name) not in exported
+    } | outlines
 
 
 def _find_only_file(path: Path) -> Path:
@@ -179,7 +210,11 @@ def _find_only_file(path: Path) -> Path:
 
 def _pair_folders(image_folder: Path, label_folder: Path, faults: Faults) -> dict[str, Case]:
     images = index_by_stem(list_entries(image_folder), faults)
-    labels = rename_after_images(list_labels(label_folder, faults), images)
+    return _pair(images, list_labels(label_folder, faults), image_folder.parent, faults)
+
+
+def _pair(images: Mapping[str, Path], labels: Mapping[str, Path], root: Path, faults: Faults) -> dict[str, Case]:
+    labels = rename_after_images(labels, images)
     channels: dict[str, dict[int, Path]] = defaultdict(dict)
     unlabelled = []
     for name, entry in images.items():
@@ -189,13 +224,18 @@ def _pair_folders(image_folder: Path, label_folder: Path, faults: Faults) -> dic
             channels[name][0] = path
         elif index is not None and case in labels and case not in images:
             channels[case][index] = path
+        elif entry.with_name(name + CELLPOSE_ENDING).exists():
+            faults.append(f"{entry.with_name(name + CELLPOSE_ENDING)}: {CELLPOSE_REFUSAL}")
         else:
             unlabelled.append(path.name)
+    if unlabelled and channels and all(outline_format(path) == "coco" for path in labels.values()):
+        log.warning("%s: no COCO file lists %s. They are left out.", root, format_list(unlabelled))
+        unlabelled = []
     unpaired = {"label": unlabelled, "image": [path.name for name, path in labels.items() if name not in channels]}
     missing = "; ".join(f"no {kind} for {format_list(names, 20)}" for kind, names in unpaired.items() if names)
     if missing:
         faults.append(
-            f"{image_folder.parent}: {missing}. An image and its label share a name (a label may add _seg, and "
+            f"{root}: {missing}. An image and its label share a name (a label may add _seg, and "
             "channels _0000, _0001, ...). Add, rename or move these files, or pair them in a table of cases."
         )
     cases = {}
@@ -249,10 +289,14 @@ def _check_label_paths(cases: Mapping[str, Case], faults: Faults) -> None:
 
 
 def _unknown_layout_error(root: Path) -> InputError:
+    pickles = sorted([*root.glob(f"[!.]*{CELLPOSE_ENDING}"), *root.glob(f"*/[!.]*{CELLPOSE_ENDING}")])
+    if pickles:
+        return InputError(f"{pickles[0]}: {CELLPOSE_REFUSAL}")
     found = format_list(sorted(path.name for path in root.iterdir() if not path.name.startswith("."))) or "nothing"
     return InputError(
         f"{root}: needs the folders images/ and labels/, or imagesTr/ and labelsTr/, or a folder for each case with "
-        "its images and one mask, or BIDS with masks in derivatives/, or DICOM with RTSTRUCTs or SEGs. It holds "
+        "its images and one mask, or a mask or outlines beside each image, or BIDS with masks in derivatives/, or "
+        "DICOM with RTSTRUCTs or SEGs. It holds "
         f"{found}. For another layout, give a table of cases, with the columns image and label. To classify, give "
         "--set target=COLUMN for a cases.csv, or --task classify and the folder that holds one for each class."
     )

@@ -15,6 +15,8 @@ from segwright.volumes.reading import read
 
 _MASK_WORD = re.compile(r"[a-z]*(masks?|seg|segm|segs|segmentations?)|label(s|map)?|lbl|gt|(ground)?truth|annotations?")
 _IMAGE_WORD = re.compile(r"imag(e|es|ing)|img|raw|scan|vol(ume)?|ct|pet|suv|mri?|t[12][a-z]*|flair|adc|dwi")
+# What ImageJ, QuPath and Cellpose add to an image's name, or leave of its extension.
+_EXPORT_WORD = re.compile(r"roi(s|set)?|outlines|detections|cp|ome|tiff?|png|jpe?g|svs|ndpi|czi|nd2")
 _LETTER_RUN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # splits camel case
 _MAX_CLASS_VALUES = 16
 _FLAT_FRACTION = 0.7  # in a mask, more than this fraction of voxels equal their neighbour
@@ -45,7 +47,7 @@ def rename_after_images(labels: Mapping[str, Path], images: Collection[str]) -> 
     unpaired = [name for name in labels if name not in images and name not in bases.values()]
     renamed: dict[str, str] = {}
     for candidates, strip_images in ((unpaired_images, False), (cases, False), (cases, True)):
-        keys = {name: _strip_kind(name, images=strip_images) for name in (*candidates, *unpaired)}
+        keys = {name: strip_kind(name, images=strip_images) for name in (*candidates, *unpaired)}
         by_key = {keys[name]: name for name in candidates if name not in renamed.values()}
         image_counts, label_counts = (Counter(map(keys.get, names)) for names in (candidates, unpaired))
         for name in unpaired:
@@ -58,9 +60,9 @@ def rename_after_images(labels: Mapping[str, Path], images: Collection[str]) -> 
     return {renamed.get(name, name): path for name, path in labels.items()}
 
 
-def _strip_kind(name: str, *, images: bool) -> tuple[str, ...]:
+def strip_kind(name: str, *, images: bool = False) -> tuple[str, ...]:
     """Return the words of a name, without those that say that it is a mask or, with `images`, an image."""
-    words = split_words(name.casefold())
+    words = [word for word in split_words(name.casefold()) if not _EXPORT_WORD.fullmatch(word)]
     return tuple(word for word in words if not (is_mask_word(word) or (images and is_named_like_image(word))))
 
 

@@ -1,11 +1,13 @@
 """The format and the case name of a path.
 
 An array inside a file is addressed as `FILE.h5/NAME`, one of a folder's DICOM series as `FOLDER/UID`, and one of a
-microscope file's images, such as a stage position, by its number from 1: `FILE.nd2/3`.
+microscope file's images, such as a stage position, by its number from 1: `FILE.nd2/3`. The annotations of one image in
+a COCO file are `FILE.json/NAME`.
 """
 
 import re
 import unicodedata
+import zipfile
 from functools import lru_cache
 from pathlib import Path
 
@@ -45,11 +47,26 @@ _UNSUPPORTED_FORMATS = {
 _REFUSED = {end: advice for ends, advice in _UNSUPPORTED_FORMATS.items() for end in ends.split()}
 _FORMATS = {end: name for name, ends in _SUFFIXES.items() for end in ends.split()} | dict.fromkeys(_REFUSED, "refused")
 _FORMATS_OF_SEVERAL_IMAGES = ("tiff", "nd2", "lif", "czi")
+_OUTLINE_EXTENSION = re.compile(r"\.(geojson|roi|zip|coco\.json|json)$", re.IGNORECASE)
+_OUTLINE_FORMATS = {"geojson": "geojson", "roi": "imagej", "zip": "imagej", "coco.json": "coco"}
+_JSON_KEYS = {  # a file has one word of each pattern
+    "tiles": (b"tile_size",),
+    "labelme": (b"shapes", b"shape_type|imagePath"),
+    "coco": (b"annotations", b"images|image_id"),
+    "geojson": (b"type", b"Feature|FeatureCollection|Polygon|MultiPolygon"),
+}
+CELLPOSE_ENDING = "_seg.npy"
+CELLPOSE_REFUSAL = (
+    "is Cellpose's pickle, which could run code when it is opened, so Segwright never does. Export its masks: "
+    "in Cellpose by File > Save masks as PNG/tif, or with --save_tif."
+)
 _UID = re.compile(r"\d+(\.\d+){2,}")
 
 
 def container(path: Path) -> Path:
     """Return the file, or the Zarr, N5 or DICOM folder, that the path points into, or else the path itself."""
+    if path.parent.suffix.lower() == ".json" and path.parent.is_file():
+        return path.parent
     if _parse_extension(path):
         return path
     if is_series_in_folder(path) or image_number(path) is not None:
@@ -59,6 +76,25 @@ def container(path: Path) -> Path:
         if (kind == "hdf5" and parent.is_file()) or (kind == "ome_zarr" and is_zarr(parent)) or _is_n5(parent):
             return parent
     return path
+
+
+def outline_format(path: Path) -> str:
+    """Return `geojson`, `imagej`, `labelme` or `coco` for an annotation file or a folder of ROIs, and otherwise ""."""
+    if path.parent.suffix.lower() == ".json" and path.parent.is_file():
+        return "coco" if outline_format(path.parent) == "coco" else ""
+    if path.is_dir():
+        return "imagej" if any(path.glob("[!.]*.[rR][oO][iI]")) and not image_files(path) else ""
+    match = _OUTLINE_EXTENSION.search(path.name)
+    extension = match[1].lower() if match else ""
+    if extension in ("json", "zip") and path.is_file() and path.name != "dataset.json":
+        return _identify(path).replace("tiles", "")
+    return _OUTLINE_FORMATS.get(extension, "")
+
+
+def outline_files(folder: Path) -> list[Path]:
+    """Return the visible annotation files directly in a folder, sorted."""
+    paths = (path for path in sorted(folder.iterdir()) if _OUTLINE_EXTENSION.search(path.name) and path.is_file())
+    return [path for path in paths if not path.name.startswith(".") and outline_format(path)]
 
 
 def image_number(path: Path) -> int | None:
@@ -99,6 +135,8 @@ def file_extension(path: Path) -> str:
 
 def stem(path: Path) -> str:
     """Return the name without its extension, in Unicode NFC: macOS stores accents decomposed, but tables do not."""
+    if not path.is_dir() and outline_format(path):
+        return unicodedata.normalize("NFC", _OUTLINE_EXTENSION.sub("", path.name))
     name = container(path).name if path.name not in ("", "..") else path.resolve().name
     position = "" if image_number(path) is None else f"_s{path.name}"
     return unicodedata.normalize("NFC", name.removesuffix(file_extension(path)) + position)
@@ -113,6 +151,10 @@ def format_name(path: Path) -> str:
     suffix = file_extension(path).lower()
     if path.is_dir() and _FORMATS.get(suffix) not in ("ome_zarr", "n5"):
         return "dicom" if any(map(is_dicom, image_files(innermost_folder(path)))) else "slices"
+    if not suffix and outline_format(path):
+        return "outlines"
+    if path.name.endswith(CELLPOSE_ENDING):
+        raise InputError(f"{path}: {CELLPOSE_REFUSAL}")
     if suffix in _REFUSED:
         raise InputError(f"{path}: Segwright does not read this format. It is {_REFUSED[suffix]}")
     if not suffix and not is_dicom(path):
@@ -135,6 +177,7 @@ def image_files(folder: Path) -> list[Path]:
     paths = (path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and not is_collection(path))
     found = drop_voxel_files([path for path in paths if _parse_extension(path) or path.is_dir() or is_dicom(path)])
     converted = {stem(path) for path in found if file_extension(path).lower() not in _REFUSED}
+    converted |= {re.sub("(_cp)?(_masks?)?$", "", name) + "_seg" for name in converted}  # Cellpose's pickles
     return [path for path in found if file_extension(path).lower() not in _REFUSED or stem(path) not in converted]
 
 
@@ -166,8 +209,29 @@ def _parse_extension(path: Path) -> str:
     found = _match_extension(path.name)
     if found.lower() != ".json":
         return found
-    lists_tiles = path.is_file() and path.stat().st_size <= MAX_BYTES and b'"tile_size"' in path.read_bytes()
-    return found if lists_tiles else ""  # other JSON files lie beside images too
+    return found if path.is_file() and _identify(path) == "tiles" else ""  # other JSON files lie beside images too
+
+
+def _identify(path: Path) -> str:
+    """Return the format of a JSON or ZIP file, by its content, or ""."""
+    status = path.stat()
+    return _identify_version(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+
+
+@lru_cache(2**16)
+def _identify_version(path: Path, version: object) -> str:
+    try:
+        if path.suffix.lower() == ".zip":
+            with zipfile.ZipFile(path) as archive:
+                names = archive.namelist()
+            return "imagej" if not names or any(name.lower().endswith(".roi") for name in names) else ""
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES)
+    except (OSError, zipfile.BadZipFile):  # a damaged label is reported when it is read
+        return "imagej" if path.suffix.lower() == ".zip" else ""
+    return next(
+        (kind for kind, keys in _JSON_KEYS.items() if all(re.search(b'"(%s)"' % key, text) for key in keys)), ""
+    )
 
 
 @lru_cache(2**16)  # called about eighty times for each file
