@@ -18,7 +18,9 @@ nav:
   - How-to guides:
       - how-to/data.md
       - how-to/dicom.md
+      - how-to/microscopy.md
       - how-to/labels.md
+      - how-to/annotations.md
       - how-to/cross-validation.md
       - how-to/instances.md
       - how-to/tasks.md

@@ -65,6 +65,10 @@ def lay_out(words, toy_data, toy_run):
             shutil.copytree(oracle.model(Path("nnunet"), {"own": oracle.configuration()}), word)
         elif word == "ARCHIVE":
             archives.archive(Path(word), 2)
+        elif word == "CELLS":
+            toy.stained_pictures(Path(word), 3)
+        elif word == "movie.ome.tif":
+            toy.save_ome(Path(word), toy.cell_movie()[0], "TCYX")
         elif word == "volume.zarr":
             segwright.read(toy_data / "images/case0.nii.gz").save(word)
     rows = "".join(f"case{n},{'ab'[n % 2]},some words {n},{'ab'[n % 2]}\n" for n in range(6))

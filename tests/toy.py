@@ -157,3 +157,40 @@ def class_folders(root, count=10, shape=(24, 28), ending=".png"):
             image, _ = blobs(shape, number * count + index, (1,))
             save(root / name / f"{name[0]}{index}{ending}", 100 + sign * (image - 100))
     return root
+
+
+def stained_cells(seed, shape=(56, 64)):
+    """The channels GFP and DAPI, the nuclei's ids, and a class map: 1 for dim nuclei, and 4 for those with GFP."""
+    nuclei, ids = cells(shape, seed)
+    types = np.where(ids % 3 == 0, 4, 1) * (ids > 0)
+    marker = np.random.default_rng(seed).normal(300, 20, shape) + 900 * (types == 4)
+    return np.stack([marker, nuclei]).astype(np.uint16), ids, types.astype(np.uint8)
+
+
+def save_ome(path, array, axes="CYX", names=("GFP", "DAPI"), **metadata):
+    import tifffile
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    metadata |= {"axes": axes} | ({"Channel": {"Name": list(names)}} if names else {})
+    tifffile.imwrite(path, array, ome=True, photometric="minisblack", metadata=metadata)
+    return path
+
+
+def stained_pictures(root, count=6, *, typed=False):
+    for index in range(count):
+        image, ids, types = stained_cells(index)
+        save_ome(root / "images" / f"case{index}.ome.tif", image, PhysicalSizeX=0.5, PhysicalSizeY=0.5)
+        save(root / "labels" / f"case{index}.png", ids)
+        if typed:
+            save(root / "classes" / f"case{index}.png", types)
+    if typed:
+        describe(root, labels={"background": 0, "negative": 1, "=GFP+": 4})
+    return root
+
+
+def cell_movie(frames=3):
+    """A movie (t, c, y, x) of nuclei that move by a pixel a frame, and their ids."""
+    image, ids, _ = stained_cells(20, (56, 64 + frames))
+    return np.stack([image[..., n : n + 64] for n in range(frames)]), np.stack(
+        [ids[:, n : n + 64] for n in range(frames)]
+    )

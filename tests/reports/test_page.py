@@ -187,11 +187,11 @@ def test_the_page_for_1000_noisy_cases_of_100_classes_is_small(masks, toy_data, 
     ("scores", "answer"),
     [
         ([0.3, 0.5, 0.6, 0.7], "Yes"),
-        ([0.8, 0.87, 0.875, 0.88], "A little"),
-        ([0.88, 0.88, 0.88, 0.881], "Probably not"),
+        ([0.8, 0.87, 0.875, 0.88], "The curve cannot"),
+        ([0.88, 0.88, 0.88, 0.881], "The curve cannot"),
         ([0.7, 0.8, 0.77, 0.72], "No: more cases"),
         ([0.0, 0.02, 0.01, 0.02], "Check the data"),
-        ([0.5, 0.993, 0.995, 0.999], "Probably not"),
+        ([0.5, 0.993, 0.995, 0.999], "The curve cannot"),
         ([0.85, 0.85, 0.7, 0.6], "No: more cases"),
         ([0.3, 0.9], "It is too early"),
     ],
@@ -204,7 +204,7 @@ def test_whether_more_time_would_help(scores, answer):
     assert outlook(history, "Pseudo-Dice")[0].startswith(answer)
     for line in history:  # a falling loss speaks for more time, but only where there is room and no fall in Dice
         line["validation"]["loss"] = 1 / line["step"]
-    has_room = answer in ("Yes", "A little", "Probably not") and scores[-1] < 0.9
+    has_room = answer in ("Yes", "The curve cannot") and scores[-1] < 0.9
     assert outlook(history, "Pseudo-Dice")[0].startswith("Yes") == has_room
 
 

@@ -66,7 +66,7 @@ def _read_all(data: Sequence[Path], parsed: Configuration, faults: Faults) -> di
     reader = opened.reader
     cases = list(dataset.cases.values())
     spacing = expand_axes(parsed.settings, opened.dims).get("spacing")
-    reader.set_reading(choose_reading_rules(cases, dataset.description, faults, has_spacing=bool(spacing)))
+    reader.set_reading(choose_reading_rules(cases, dataset.description, faults, parsed.settings))
     if not faults:
         with faults.collect():
             split_dataset(dataset, 0 if len(cases) > 1 else "all", reader.read_mask, opened.chunks)

@@ -1,7 +1,7 @@
 """`segwright.predict`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,10 +14,11 @@ from segwright.arguments import check_arguments
 from segwright.engine.devices import find_devices
 from segwright.errors import InputError
 from segwright.evaluation.evaluator import draw_prediction
+from segwright.inference.magnification import MAX_SAMPLES, estimate_scale
 from segwright.inference.memory import parse_size
 from segwright.inference.model import Model
-from segwright.inference.options import Options, parse_settings
-from segwright.logs import show_log
+from segwright.inference.options import Options, PredictionSettings, parse_settings
+from segwright.logs import show_log, silence_log
 from segwright.networks.custom_architecture import Network
 from segwright.predictions.command import predict_files
 from segwright.predictions.mask_formats import check_format
@@ -25,6 +26,7 @@ from segwright.predictions.request import Request
 from segwright.runs.configuration import read_prediction_config
 from segwright.storage.paths import PathLike, parse_paths
 from segwright.texts.model import NO_IMAGE_OPTIONS
+from segwright.volumes.box import Box
 from segwright.volumes.volume import Volume
 
 _MAX_WORKERS = 1024
@@ -36,6 +38,9 @@ def predict(
     inputs: Any,
     out: PathLike | None = None,
     *,
+    channels: str | int | Sequence[str | int] | None = None,
+    scale: float | str | None = None,
+    link: bool = False,
     format: str | None = None,
     region: PathLike | None = None,
     tta: str | int | None = None,
@@ -71,6 +76,9 @@ def predict(
         inputs: Images, folders of images, a CSV of cases, or a list in a .txt file. Or a list, or a dictionary by case
             name, of arrays, volumes, or SimpleITK or nibabel images.
         out: The output folder.
+        channels: The channels that the network sees, by name or by number from 0. By default, the model finds its own.
+        scale: How many times as large things look as in training, or `auto` to estimate that for all the images.
+        link: Give one id to objects that overlap in neighbouring slices or frames.
         format: `geojson`, `rois`, `coco`, `rtstruct`, `dicom-seg` or `nifti-per-class`. By default, a mask has its
             image's format.
         region: A GeoJSON file that outlines the part of a slide to predict.
@@ -95,6 +103,7 @@ def predict(
     with show_log(quiet=quiet), ExitStack() as stack:
         limit = None if memory is None else parse_size(str(memory))
         overrides, from_pytc = read_prediction_config(config, settings)
+        overrides |= {key: value for key, value in {"channels": channels, "scale": scale}.items() if value is not None}
         if workers is not None and (scheduler or not (isinstance(workers, int) and 1 <= workers <= _MAX_WORKERS)):
             raise InputError(f"workers is for one machine, without a scheduler, and takes 1 to {_MAX_WORKERS}.")
         options = Options(
@@ -104,13 +113,18 @@ def predict(
             probabilities=probabilities,
             uncertainty=uncertainty,
             confidence=confidence,
+            link=link,
             region=None if region is None else Path(region).absolute(),
             settings=parse_settings(overrides),
         )
         load_from = partial(load, checkpoint=checkpoint, folds=folds, postprocessing=postprocessing, network=network)
         # A scheduler's workers find their own devices, which this machine need not have.
         devices = ["auto"] if device == "auto" else list(map(str, find_devices(device)))
-        models = [load_from(model, device=each) for each in (["cpu"] if scheduler else devices)]
+        loaded = [load_from(model, device=each) for each in (["cpu"] if scheduler else devices)]
+        if options.settings.scale == "auto":
+            estimate = _estimate_scale(loaded[0].adapt(options.settings), inputs, Path(out or os.devnull))
+            options = replace(options, settings=options.settings.model_copy(update={"scale": estimate}))
+        models = [each.adapt(options.settings) for each in loaded]
         first = models[0]
         if out is None:
             if any((format, region, probabilities, uncertainty, confidence, overlays, memory, workers, scheduler)):
@@ -121,9 +135,11 @@ def predict(
         if not are_paths(inputs):
             cases = name_cases(inputs, "inputs")
             inputs = stack.enter_context(store_images({name: _open(first, cases[name]) for name in cases}))
+            every_channel = tuple(map(str, range(first.preprocessor.channels)))  # only the network's were stored
+            models = [each.adapt(PredictionSettings(channels=every_channel)) for each in models]
         if first.preprocessor.takes_texts and (options != Options() or overlays or memory or workers or scheduler):
             raise InputError(NO_IMAGE_OPTIONS)
-        remote = list_models(model) if scheduler else []
+        remote = [find_path(part, network).resolve() for part in list_models(model)] if scheduler else []
         palette = first.task.plan.pictures.palette if first.task.plan else ()
         request = Request(
             models=models,
@@ -135,10 +151,23 @@ def predict(
             memory=limit,
             workers=workers,
             scheduler=scheduler,
-            load_on_worker=partial(load_from, [find_path(part, network).resolve() for part in remote], device=device),
+            load_on_worker=partial(_load_adapted, partial(load_from, remote, device=device), options.settings),
         )
         start = from_pytc.start or 0 if start is None else start
         return predict_files(request, start, next(value for value in (step, from_pytc.step, 1) if value is not None))
+
+
+def _load_adapted(load_model: Callable[[], Model], settings: PredictionSettings) -> Model:
+    return load_model().adapt(settings)
+
+
+def _estimate_scale(model: Model, inputs: Any, out: Path) -> float:
+    """Return the scale of all the inputs, from a few that are spread evenly among them."""
+    with silence_log(True):  # the prediction itself reports what is wrong with the inputs
+        cases = Request(models=[model], inputs=parse_paths(inputs), out=out).cases if are_paths(inputs) else None
+    sources = list((name_cases(inputs, "inputs") if cases is None else cases).values())
+    read = model.preprocessor.open if cases is None else partial(model.preprocessor.read, lazily=True)
+    return estimate_scale(model, [partial(read, each) for each in sources[:: -(-len(sources) // MAX_SAMPLES) or 1]])
 
 
 def _predict_in_memory(model: Model, inputs: Any, options: Options, share: slice) -> Any:
@@ -159,4 +188,5 @@ def _predict_in_memory(model: Model, inputs: Any, options: Options, share: slice
 def _open(model: Model, image: Any) -> Volume:
     if model.preprocessor.takes_texts:
         raise InputError("Texts are read from files when results are written. Give a file, or leave out out.")
-    return model.preprocessor.open(image).volume
+    loaded = model.preprocessor.open(image)
+    return loaded.crop(Box.of(loaded.volume.shape))

@@ -34,6 +34,7 @@ def train(
     steps: int | None = None,
     fold: int | str = 0,
     task: str | None = None,
+    channels: str | int | Sequence[str | int] | None = None,
     seed: int = 0,
     methods: str | Sequence[str] = (),
     config: PathLike | Sequence[PathLike] | None = None,
@@ -59,6 +60,7 @@ def train(
         steps: A number of steps, instead of `time`. Such a run is repeatable bit for bit on one CPU.
         fold: The validation fold, `"all"` to train on every case, or `"cv"` for a cross-validation.
         task: `semantic`, `instances`, `count`, `detect`, `classify` or a plug-in. By default, inferred from the labels.
+        channels: The channels that the network sees, by name or by number from 0. By default, all.
         seed: The random seed for the weights, the patches and the augmentation.
         methods: Training methods to enable, such as `"mixup"` or `"swa"`: the names that `--with` takes.
         config: One or more YAML files of settings.
@@ -72,6 +74,7 @@ def train(
         quiet: Show only warnings, and no progress bar.
     """
     with show_log(quiet=quiet), store_training_data(data, labels) as stored:
+        settings = settings if channels is None else {**(settings or {}), "channels": channels}
         start = None if init is None else find_path(init, network)
         user_parts = UserParts(network=network, loss=loss, metrics=metrics or {}, plugins=plugins)
         job = Job.create(stored, time, steps, fold, task, seed, methods, config, settings, start, user_parts, device)

@@ -11,6 +11,7 @@ from segwright.errors import InputError
 def check(
     data: list[Path] = options.DATA,
     task: str | None = options.TASK,
+    channels: str | None = options.CHANNELS,
     config: list[Path] | None = options.CONFIG,
     assignments: list[str] | None = options.ASSIGNMENTS,
     json_file: Path | None = Option(None, "--json", metavar="FILE", help="Also write the summary there."),
@@ -20,7 +21,7 @@ def check(
     from segwright.reports.check_summary import format_check
 
     options.require_json_file(json_file)
-    checked = checking.check(data, task=task, config=config, settings=options.read_assignments(assignments))
+    checked = checking.check(data, task=task, config=config, settings=options.read_assignments(assignments, channels))
     options.write_json_file(json_file, checked)
     text = format_check(checked)
     if text:

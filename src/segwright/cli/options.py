@@ -17,6 +17,7 @@ FOLD = Option("0", metavar="K|all|cv", help="The fold to hold out. `all` holds o
 TASK = Option(
     None, metavar="T", help="semantic, instances, count, detect, classify or a plug-in.  [default: as the labels show]"
 )
+CHANNELS = Option(None, metavar="DAPI|0,2", help="The channels that the network sees: names, or numbers from 0.")
 SEED = Option(0, metavar="S", help="For the weights, the patches and the augmentation.")
 CONFIG = Option(
     None, "--config", metavar="FILE", help="Settings as YAML, ours or PyTorch Connectomics'. May be repeated."
@@ -29,11 +30,11 @@ FOLDS = Option("", metavar="0,1|all", help="The folds to average.  [default: eac
 INIT = Option(None, metavar="MODEL", help="A model to start from: a run, a pre-training run, or nnU-Net's.")
 
 
-def read_assignments(assignments: list[str] | None) -> dict[str, Any]:
-    """Return the settings passed with `--set`."""
+def read_assignments(assignments: list[str] | None, channels: str | None = None) -> dict[str, Any]:
+    """Return the settings passed with `--set` and `--channels`."""
     from segwright.planning.settings import parse_assignments
 
-    return parse_assignments(assignments or ())
+    return parse_assignments(assignments or ()) | ({"channels": channels} if channels else {})
 
 
 def call_with_options(function: Callable[..., Any], context: Context, **arguments: Any) -> Any:

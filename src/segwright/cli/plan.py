@@ -15,6 +15,7 @@ def plan(
     steps: int | None = options.STEPS,
     fold: str = options.FOLD,
     task: str | None = options.TASK,
+    channels: str | None = options.CHANNELS,
     seed: int = options.SEED,
     methods: list[str] | None = options.METHODS,
     config: list[Path] | None = options.CONFIG,
@@ -25,5 +26,5 @@ def plan(
     """Write the plan with its reasons, to edit and give to --config."""
     from segwright.runs.preparation import plan_to_file
 
-    plan_to_file(options.make_job(context, data=data, settings=options.read_assignments(assignments)), file)
+    plan_to_file(options.make_job(context, data=data, settings=options.read_assignments(assignments, channels)), file)
     print(f"Plan: {file}")

@@ -14,6 +14,9 @@ def predict(
     model: Path = Argument(help="A run's folder, a .safetensors or .onnx file, or an nnU-Net model folder."),
     inputs: list[Path] = Argument(help="Images, folders of them, a CSV of cases, or a list in a .txt file."),
     out: Path = Option(..., "-o", "--output", metavar="OUT", help="The folder for the masks."),
+    channels: str | None = options.CHANNELS,
+    scale: str | None = Option(None, metavar="X|auto", help="How many times as large things look as in training."),
+    link: bool = Option(False, "--link", help="Give one id to objects that overlap in neighbouring slices or frames."),
     format: str | None = Option(
         None, "--format", metavar="F", help="geojson, rois, coco, rtstruct, dicom-seg or nifti-per-class."
     ),

@@ -15,6 +15,7 @@ def train(
     steps: int | None = options.STEPS,
     fold: str = options.FOLD,
     task: str | None = options.TASK,
+    channels: str | None = options.CHANNELS,
     seed: int = options.SEED,
     methods: list[str] | None = options.METHODS,
     config: list[Path] | None = options.CONFIG,
@@ -26,7 +27,7 @@ def train(
     from segwright.api.train import run_job
     from segwright.evaluation.output import format_heading, format_scores
 
-    job = options.make_job(context, data=data, settings=options.read_assignments(assignments))
+    job = options.make_job(context, data=data, settings=options.read_assignments(assignments, channels))
     scores = run_job(job, run, quiet=False)
     if scores:  # only the first rank has them
         print(format_heading(scores), format_scores(scores), sep="\n")

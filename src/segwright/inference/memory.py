@@ -20,8 +20,10 @@ from segwright.inference.options import UNCERTAINTY_MAPS, MemoryBudget, Options
 from segwright.inference.sliding_window import SlidingWindow
 from segwright.inference.tiling import COPIES_OF_DRAFT_SCORES, max_tile_voxels
 from segwright.networks.architecture import round_up_shape
+from segwright.volumes.box import Box
 from segwright.volumes.formats.header import get_header
 from segwright.volumes.formats.picture import PictureHeader
+from segwright.volumes.frames import as_frame
 from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
@@ -32,6 +34,8 @@ _THREAD_BYTES = 6e6
 _HEADROOM_TO_KEEP_FREED_MEMORY = 3  # freed memory that is kept is not always reused
 _COPIES_OF_WINDOW_SCORES = 6
 _COPIES_IN_WRITING = 4
+_COPIES_OF_A_SERIES = 2
+_BYTES_PER_ID = 4
 _RUN_TO_RUN_VARIATION_BYTES = 15e6
 
 
@@ -138,9 +142,25 @@ def estimate_memory(model: Model, paths: Sequence[Path], options: Options) -> Me
 def _estimate_stage(model: Model, paths: Sequence[Path], options: Options) -> MemoryNeeds:
     """Return the needs of the costliest phase: reading, predicting or writing. Floating-point values take 4 bytes."""
     files = [read(path) for path in paths]
-    grids = model.preprocessor.grids(files[0], paths[0])
+    frames = model.preprocessor.list_frames(files[0]) if model.task.writes_masks else []
+    if frames:
+        has_maps = options.probabilities or options.uncertainty
+        channels = model.task.outputs.channels + len(UNCERTAINTY_MAPS) if has_maps else 0
+        results = math.prod(files[0].shape) * (_BYTES_PER_ID + 4 * channels) * _COPIES_OF_A_SERIES
+        needs = _estimate_files(model, [_blank_frame(file, frames[0], model) for file in files], paths[0], options)
+        return needs._replace(least=needs.least + results, other_cases=needs.other_cases + results)
+    return _estimate_files(model, files, paths[0], options)
+
+
+def _blank_frame(file: Volume, frame: Box, model: Model) -> Volume:
+    voxels = np.broadcast_to(np.zeros((), file.voxels.dtype), (file.channels, *frame.shape))
+    return as_frame(replace(file, voxels=voxels), model.preprocessor.dims)
+
+
+def _estimate_files(model: Model, files: Sequence[Volume], name: Path, options: Options) -> MemoryNeeds:
+    grids = model.preprocessor.grids(files[0], name)
     shape = grids.orientation.shape
-    sliding_window = model.sliding_window(grids.network_shape(shape, paths[0]), options)
+    sliding_window = model.sliding_window(grids.network_shape(shape, name), options)
     voxels = math.prod(shape)
     resized = math.prod(sliding_window.shape)
     image, reading = _estimate_reading(files, voxels)

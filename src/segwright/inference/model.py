@@ -16,18 +16,21 @@ from segwright.data.labels.scheme import LabelScheme
 from segwright.engine.devices import is_out_of_memory
 from segwright.errors import InputError, format_shape
 from segwright.inference.ensemble import Ensemble, hash_weights
-from segwright.inference.options import Options, parse_settings
+from segwright.inference.options import Options, PredictionSettings, parse_settings
 from segwright.inference.prediction import BlendedScores, Prediction, encode_map, identity_transform
 from segwright.inference.preprocessor import Image, LoadedImage, Preprocessor
+from segwright.inference.series import predict_series
 from segwright.inference.sliding_window import SlidingWindow
 from segwright.inference.sources import Source, pad_source, tensor_source
 from segwright.inference.task import TaskPrediction
 from segwright.inference.tiling import max_tile_voxels, plan_tiling
 from segwright.inference.tta import list_transforms
 from segwright.networks.architecture import round_up_shape
+from segwright.planning.distribution.image_warnings import is_pooling, pool_warnings
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats.header import UnevenSlices, repeat_acquired_slices
+from segwright.volumes.frames import as_frame
 from segwright.volumes.volume import Volume
 
 _Result = TypeVar("_Result")
@@ -70,6 +73,7 @@ class Model:
         tta: str | int = "auto",
         combine: str = "mean",
         repeats: int = 1,
+        link: bool = False,
         settings: Mapping[str, Any] | None = None,
     ) -> Any:
         """Return the mask of a file, array, volume, SimpleITK or nibabel image, or a list with one for each channel.
@@ -77,14 +81,15 @@ class Model:
         It is a `Volume` on the image's grid, with the training labels' values or an id for each object. `tta` is
         `none`, `mirror` (over the axes mirrored in training), `auto`, which mirrors if that is fast (an nnU-Net
         model mirrors as in nnU-Net), or 4, 8 or 16. `combine` takes the `mean`, `min` or `max` of the passes.
-        `repeats` above 1 is Monte-Carlo dropout. `settings` are those of `predict --set`.
+        `repeats` above 1 is Monte-Carlo dropout. `link` joins objects from frame to frame. `settings` are those of
+        `predict --set`, such as `channels`, `spacing` and `scale`. If objects have classes, the mask's `classes` gives
+        each one's by its id.
 
         A model that counts, detects or classifies returns a dictionary instead: see `docs/how-to/tasks.md`. A text
         classifier takes a string, by position or as `text`.
         """
-        options = Options(tta=str(tta), combine=combine, repeats=repeats, settings=parse_settings(settings))
-        self.check_options(options)
-        return self.task.result(self.predict_case(image if text is None else text, options))
+        options = Options(tta=str(tta), combine=combine, repeats=repeats, link=link, settings=parse_settings(settings))
+        return self.task.result(self._predict_given(image if text is None else text, options))
 
     @check_arguments
     def details(
@@ -100,18 +105,45 @@ class Model:
         """Return the same mask as `predict`, with its probabilities, its confidence and optional uncertainty maps."""
         options = Options(tta=str(tta), combine=combine, repeats=repeats, settings=parse_settings(settings))
         options = replace(options, probabilities=True, uncertainty=uncertainty, confidence=self.has_confidence)
-        self.check_options(options)
-        prediction = self.predict_case(image, options)
+        prediction = self._predict_given(image, options)
         assert prediction.mask
         confidence = math.nan if prediction.confidence is None else prediction.confidence
         maps = {name: encode_map(name, volume, options.settings) for name, volume in prediction.maps.items()}
         return Details(self.task.encode_mask(prediction.mask), confidence=confidence, **maps)
 
+    def _predict_given(self, source: Image, options: Options) -> Prediction:
+        self.check_options(options)
+        if options.settings.scale == "auto":
+            raise InputError('The scale is estimated from all images at once. Call segwright.predict(scale="auto").')
+        return self.adapt(options.settings).predict_case(source, options)
+
+    def adapt(self, settings: PredictionSettings) -> "Model":
+        """Return the model that reads and scales images as the settings `channels`, `spacing` and `scale` say."""
+        if not (settings.channels or settings.spacing or settings.scale):
+            return self
+        if self.preprocessor.takes_texts:
+            raise InputError("channels, spacing and scale are for images, and this model takes texts. Leave them out.")
+        if settings.scale and not self.can_rescale:
+            raise InputError("--scale is not for nnU-Net's models, or those that resize each image. Leave it out.")
+        first_stage = self.first_stage and self.first_stage.adapt(settings)
+        submodels = [model.adapt(settings) for model in self.submodels]
+        preprocessor = self.preprocessor.adapt(settings)
+        return replace(self, preprocessor=preprocessor, first_stage=first_stage, submodels=submodels)
+
     def predict_case(self, source: Image | LoadedImage, options: Options | None = None) -> Prediction:
         """Read, preprocess, predict and decode one case. The options must have passed `check_options`."""
         options = options or Options()
         image = self.preprocessor.open(source)
-        return self.within_memory(lambda: self._predict_image(image, options))
+        frames = self.preprocessor.list_frames(image.volume) if self.task.writes_masks else []
+        if not frames:
+            return self.within_memory(lambda: self._predict_image(image, options))
+
+        def predict_frame(index: int) -> Prediction:
+            frame = LoadedImage(as_frame(image.crop(frames[index]), self.preprocessor.dims), image.name)
+            return self.predict_case(frame, options.for_part(index, len(frames)))
+
+        with pool_warnings(enabled=not is_pooling()):
+            return predict_series(image.volume, frames, predict_frame, self.task.ids_per_object, link=options.link)
 
     def within_memory(self, work: Callable[[], _Result]) -> _Result:
         """Return the result of some work with this model. If its GPU runs out of memory, step down and redo it."""
@@ -206,6 +238,8 @@ class Model:
 
     def preprocess_ahead(self, image: LoadedImage) -> LoadedImage:
         """Return the image with its preprocessed input for the model's first network attached."""
+        if self.preprocessor.list_frames(image.volume):
+            return image
         if self.first_stage:
             return self.first_stage.preprocess_ahead(image)
         return replace(image, preprocessed=self.preprocessor.preprocess(image))
@@ -246,6 +280,12 @@ class Model:
     @property
     def device(self) -> torch.device:
         return self.ensemble.device
+
+    @property
+    def can_rescale(self) -> bool:
+        """Whether its networks work at a voxel size of a plan's, which `scale` can change."""
+        plans = [part.task.plan for part in self.parts]
+        return all(plan and not plan.image_side and not plan.planning.whole_images for plan in plans)
 
     @property
     def has_confidence(self) -> bool:

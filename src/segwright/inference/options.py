@@ -10,15 +10,18 @@ from pydantic import ConfigDict, Field, PositiveInt
 from pydantic.fields import FieldInfo
 
 from segwright.config import Config
+from segwright.data.images.channel_selection import Channels
 from segwright.errors import InputError
 from segwright.inference.sources import PadMode
 from segwright.planning.settings import setting_fields, validate_settings
 from segwright.plugins import iterate_tasks
+from segwright.volumes.calibration import Spacing
 
 Blending = Literal["gaussian", "narrow", "bump", "constant"]
 TTA = ("auto", "none", "mirror", "4", "8", "16")
 COMBINE = ("mean", "min", "max")
 UNCERTAINTY_MAPS = ("variance", "entropy", "mutual_information")
+MAX_SCALE = 16
 _MAX_REPEATS = 1000
 _Sizes = tuple[Annotated[int, Field(ge=1, le=4096)], ...]
 
@@ -31,6 +34,12 @@ class PredictionSettings(Config):
 
     model_config = ConfigDict(extra="allow")
 
+    channels: Channels = ()
+    """The channels that the network sees, by name or by number from 0. By default, the model finds its own."""
+    spacing: Spacing = None
+    """The voxel size of files that state none."""
+    scale: Annotated[float, Field(ge=1 / MAX_SCALE, le=MAX_SCALE)] | Literal["auto"] | None = None
+    """How many times as large things look as in training."""
     blending: Blending = "gaussian"
     window: _Sizes | None = None
     stride: _Sizes | None = None

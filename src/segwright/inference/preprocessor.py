@@ -1,7 +1,8 @@
 """Read an input and preprocess it onto the network's grid. nnU-Net's preprocessor is in `interop`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from torch import Tensor
 from segwright.data.images.channel_files import find_file_order, order_channel_files, warn_of_other_modalities
 from segwright.data.images.loading import join_volumes, match_channel_count, read_image
 from segwright.data.images.rules import ReadingRules
+from segwright.errors import InputError
+from segwright.inference.options import PredictionSettings
 from segwright.inference.window_planning import WindowPlan, largest_window, plan_windows
 from segwright.networks.structure import NetworkStructure
 from segwright.planning.distribution.appearance import measure_appearance
@@ -24,9 +27,12 @@ from segwright.preprocessing.pipeline import preprocess
 from segwright.preprocessing.robust import ImageMeasurements, measure_image
 from segwright.preprocessing.tiles import BoxReader, array_reader
 from segwright.volumes.arrays import array_to_volume, is_array, to_volume
-from segwright.volumes.box import Shape
+from segwright.volumes.box import Box, Shape
+from segwright.volumes.calibration import calibrate
 from segwright.volumes.foreign import bare_array_error
+from segwright.volumes.frames import list_frames
 from segwright.volumes.orientation import canonical_orientation
+from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
 Image = Any
@@ -43,6 +49,12 @@ class LoadedImage:
     """The image's name in messages: usually the path of its first file."""
     preprocessed: tuple[Tensor, InverseTransform] | None = None
     """The input of the model's first network, if that was computed ahead."""
+    read_box: Callable[[Box], Volume] | None = None
+    """Reads and cleans a part, if the image has not been read yet. `volume` then gives only its grid."""
+
+    def crop(self, box: Box) -> Volume:
+        """Return a part of the image."""
+        return self.read_box(box) if self.read_box else self.volume.cropped(box)
 
 
 class Preprocessor:
@@ -70,6 +82,25 @@ class Preprocessor:
     def takes_texts(self) -> bool:
         return self.text_field is not None
 
+    @property
+    def dims(self) -> int:
+        """The number of spatial axes of the images that it takes."""
+        return 3 if self.takes_volumes else 2
+
+    def adapt(self, settings: PredictionSettings) -> "Preprocessor":
+        """Return a preprocessor that follows the settings `channels`, `spacing` and `scale`."""
+        if settings.channels and len(settings.channels) != self.channels:
+            cause = f"--channels picks {len(settings.channels)}, but the model takes {self.channels}."
+            raise InputError(f"{cause} Give one for each, in the order of its training.")
+        given = {"requested": settings.channels, "given_spacing": settings.per_axis("spacing", self.dims)}
+        adapted = copy(self)
+        adapted.reading = self.reading.model_copy(update={name: value for name, value in given.items() if value})
+        return adapted
+
+    def list_frames(self, image: Volume) -> list[Box]:
+        """Return the frames of a stack or a time series that are predicted one by one, or else nothing."""
+        return list_frames(image, self.dims)
+
     def open(self, source: Image | LoadedImage) -> LoadedImage:
         """Return the image passed from Python code, with its channels in the network's order."""
         if isinstance(source, LoadedImage):
@@ -79,24 +110,34 @@ class Preprocessor:
             paths = order_channel_files(list(map(Path, parts)), *self.channel_namings)
             warn_of_other_modalities([paths], self.channel_namings[0] if self.channel_namings else ())
             return self.read(paths)
-        volumes = [self._to_volume(part, self.channels if len(parts) == 1 else 1) for part in parts]
+        volumes = [self._to_volume(part, is_whole=len(parts) == 1) for part in parts]
         if len(volumes) > 1:
             names = [part.get_filename() if hasattr(part, "get_filename") else None for part in parts]
             order = find_file_order([Path(name or "image") for name in names], *self.channel_namings)
             volumes = [volumes[index] for index in order]
         return LoadedImage(join_volumes(volumes, self.channels, self.reading, trust_grid=self.trust_grid), "The volume")
 
-    def _to_volume(self, image: object, channels: int) -> Volume:
+    def _to_volume(self, image: Any, *, is_whole: bool) -> Volume:
         if not is_array(image):
             return to_volume(image, "The image")
         if not self.takes_arrays:
             raise bare_array_error(image)
+        channels = self.channels if is_whole else 1
+        if is_whole and (self.reading.requested or self.reading.selected) and len(image.shape) > len(self.spacing):
+            channels = min(image.shape[0], image.shape[-1])
         return array_to_volume(image, "The array", len(self.spacing), channels)
 
-    def read(self, paths: Sequence[Path]) -> LoadedImage:
-        """Read one case's files, which are in the order of the channels."""
-        volume = read_image(paths, trust_grid=self.trust_grid, channels=self.channels, reading=self.reading)
-        return LoadedImage(volume, paths[0])
+    def read(self, paths: Sequence[Path], *, lazily: bool = False) -> LoadedImage:
+        """Read one case's files, which are in the order of the channels. A series is always read lazily."""
+        files = list(map(read, paths))
+
+        def read_box(box: Box | None) -> Volume:
+            options: dict[str, Any] = {"trust_grid": self.trust_grid, "channels": self.channels, "opened": files}
+            return read_image(paths, box=box, reading=self.reading, **options)
+
+        if (lazily or self.list_frames(files[0])) and len({file.shape for file in files}) == 1:
+            return LoadedImage(calibrate(files[0], self.reading.given_spacing), paths[0], read_box=read_box)
+        return LoadedImage(read_box(None), paths[0])
 
     def grids(self, image: Volume, name: object) -> Grids:
         """Return the image's orientation and voxel sizes, from its header alone."""
@@ -135,6 +176,17 @@ class PlanPreprocessor(Preprocessor):
         self.channel_namings = _list_channel_namings(data)
         self.finds_components = plan.preprocessing == "nnunet" and any(rule.masked for rule in plan.normalisation)
         self.target = plan.target
+        self._has_scale = bool(plan.image_side)
+
+    def adapt(self, settings: PredictionSettings) -> "PlanPreprocessor":
+        adapted = super().adapt(settings)
+        assert isinstance(adapted, PlanPreprocessor)
+        adapted.data = self.data.model_copy(update={"reading": adapted.reading})
+        if isinstance(settings.scale, float):
+            adapted.spacing = tuple(settings.scale * size for size in self.spacing)
+            adapted.plan = self.plan.model_copy(update={"target_spacing": adapted.spacing})
+            adapted._has_scale = True
+        return adapted
 
     def grids(self, image: Volume, name: object) -> Grids:
         return self.plan.grids(image, self.data, name)
@@ -162,7 +214,7 @@ class PlanPreprocessor(Preprocessor):
         warn_of_unusual_spacing([grids.spacing[grids.orientation.order.index(n)] for n in canonical], seen, name)
         measured = measure_image(read_box, grids.orientation.shape, self.normalisation, crop=True)
         appearance = measure_appearance(measured.unpad(read_box), measured.crop)
-        has_scale = states_spacing or bool(self.plan.image_side)
+        has_scale = states_spacing or self._has_scale
         warn_of_unusual_appearance(appearance, seen, self.normalisation, name, has_scale=has_scale)
         return measured
 

@@ -77,12 +77,24 @@ class TaskPrediction:
     """The plan's sections that define what the outputs mean. An ensemble's models must agree in them."""
     tuned_keys: ClassVar[tuple[str, ...]] = ()
     """The keys under which a model file stores the settings that were tuned after training."""
+    numbers_objects: ClassVar[bool] = False
+    """Whether a mask's values are the ids of objects, which `objects.csv` then measures."""
     block_steps: ClassVar[type | None] = None
     """A subclass of `blocks.steps.Steps`. It lets a task that overrides `decode` predict in blocks."""
 
     def __post_init__(self) -> None:
         self.class_names = [structure.name for structure in self.labels.structures]
         self.outputs = self.describe_outputs()
+
+    @property
+    def ids_per_object(self) -> int:
+        """How many consecutive ids an object takes, or 0 in a mask of classes."""
+        return int(self.numbers_objects)
+
+    @property
+    def object_classes(self) -> dict[int, str]:
+        """The name of each class that objects can have, by the number of its output channel, from 1."""
+        return {}
 
     def describe_outputs(self) -> OutputSpec:
         """Describe the network's output channels: the outputs that the task's planning names, or else the classes."""
@@ -137,6 +149,8 @@ class TaskPrediction:
         for section in options.settings.model_extra or ():
             if section not in self.setting_sections:
                 raise self._refusal(f"The settings of the {section} are")
+        if options.link and self.ids_per_object != 1:
+            raise self._refusal("--link, which joins objects that have one id each, is")
         if (options.uncertainty or options.confidence) and not self.outputs.classes:
             raise self._refusal("Uncertainty and confidence, which are measured for the classes of voxels, are")
 

@@ -56,6 +56,7 @@ class Checksums:
                     parts.append(hashlib.sha256(volume.read(case.box).tobytes()).hexdigest())
                 else:
                     whole[path] = None
+            whole |= dict.fromkeys(plan.planning.list_further_labels(plan, case))
         parts += filter(None, map(_name_in_container, whole))
         return _digest([*parts, *self.hash_files(whole)])
 

@@ -14,6 +14,7 @@ from segwright.data.task_labels import class_fractions
 from segwright.errors import Faults, InputError, format_list
 from segwright.logs import log
 from segwright.planning.distribution.checks import TrainingDistribution
+from segwright.planning.distribution.sizes import TypicalSize
 from segwright.planning.distribution.typical_case import TypicalCase
 from segwright.planning.facts import CaseFacts
 from segwright.planning.plan import DataProfile
@@ -88,12 +89,21 @@ def compute_fingerprint(
     typical = TypicalCase.fit(data.labels, values, [facts.texture for facts in cases])
     appearances = [facts.content.appearance for facts in cases]
     distribution = TrainingDistribution.fit(fingerprint.spacings, appearances, len(data.channels))
-    return replace(fingerprint, data=data.model_copy(update={"seen": distribution, "typical": typical}))
+    size = TypicalSize.fit([_list_chords(fingerprint, facts) for facts in cases]) if reader.labels.is_dense else None
+    return replace(fingerprint, data=data.model_copy(update={"seen": distribution, "typical": typical, "size": size}))
+
+
+def _list_chords(fingerprint: Fingerprint, case: CaseFacts) -> dict[int, Array]:
+    values = case.values.keys() - {0, fingerprint.data.labels.ignore}
+    return {value: case.values[value].chords * fingerprint.case_spacing(case) for value in sorted(values)}
 
 
 def _name_channels(survey: Survey, description: Description, reading: ReadingRules) -> tuple[str, ...]:
     count = survey.channels
     names = description.channel_names
+    if reading.selected:
+        namings = [each for each in (names, reading.file_names) if len(each) == reading.selected_from]
+        names = tuple(namings[0][index] for index in reading.selected) if namings else names
     if len(names) == count:
         return names
     if len(names) > count and not any(facts.is_grey for facts in survey.facts):

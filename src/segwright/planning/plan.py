@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, TypeAdapter, model_validator
 
 from segwright.config import Axis, Config, UnitInterval
+from segwright.data.images.channel_selection import Channels
 from segwright.data.images.rules import VERSION_1_RULES, ReadingRules
 from segwright.data.labels.scheme import LabelScheme
 from segwright.data.labels.selection import Selection
@@ -24,6 +25,7 @@ from segwright.networks.custom_architecture import Network
 from segwright.networks.selection import NetworkSettings, check_network, select_architecture
 from segwright.networks.structure import NetworkStructure
 from segwright.planning.distribution.checks import TrainingDistribution
+from segwright.planning.distribution.sizes import TypicalSize
 from segwright.planning.distribution.typical_case import TypicalCase
 from segwright.planning.observers import PicturesConfig, ReportConfig, TensorBoardConfig
 from segwright.planning.training_images import TrainingImages
@@ -33,6 +35,7 @@ from segwright.preprocessing.normalisation import Normalisation
 from segwright.sampling.augmentation import Augmentation
 from segwright.sampling.sections import Sections
 from segwright.volumes.base import Unit
+from segwright.volumes.calibration import Spacing
 from segwright.volumes.orientation import canonical_orientation, order_for_slices
 from segwright.volumes.volume import Volume
 
@@ -52,6 +55,7 @@ class DataProfile(Config):
     reading: ReadingRules = VERSION_1_RULES
     provenance: TrainingImages | None = None
     typical: TypicalCase | None = None
+    size: TypicalSize | None = None
     colours: dict[str, str] = Field(default_factory=dict)
     """Each class's colour in the training labels, if they were DICOM objects."""
 
@@ -74,7 +78,8 @@ class Plan(Config):
     target: str | None = None
     field: str | None = None
     preset: Literal["nnunet", "nnunet-resenc-m", "nnunet-resenc-l", "nnunet-resenc-xl"] | None = None
-    spacing: tuple[PositiveFloat, ...] | None = None
+    channels: Channels = ()
+    spacing: Spacing = None
     threshold: float | None = None
     trust_grid: bool = False
     ignore: int | None = None

@@ -1,12 +1,14 @@
 """The base classes of a task's `planning` part: its settings, its outputs, and its rules for the planner."""
 
 import math
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from segwright.choices import Choices
 from segwright.config import Config
+from segwright.data.case import Case
 from segwright.errors import format_list, format_shape
 from segwright.networks.architecture import Head
 from segwright.networks.unet_rules import fit_patch, fixed_divisor
@@ -57,6 +59,10 @@ class TaskPlanning:
 
     def choose_settings(self, choices: Choices, fingerprint: Fingerprint, spacing: Array) -> None:
         """Choose the task-specific settings from the data. `spacing` is the network's voxel size."""
+
+    def list_further_labels(self, plan: Plan, case: Case) -> list[Path]:
+        """Return the files beside a case's label that a run reads. It resumes only while they are unchanged."""
+        return []
 
     def suits_pretrained_encoder(self, fingerprint: Fingerprint) -> bool:
         """Return whether ImageNet's encoder is the default for these 2D images or slices."""

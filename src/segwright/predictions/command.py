@@ -9,11 +9,14 @@ from threading import Event
 
 import numpy as np
 
+from segwright.data.images.raw_channels import open_raw_channels
+from segwright.data.labels.object_classes import vote_on_classes
 from segwright.data.layouts.inputs import expand_inputs
 from segwright.engine.devices import describe_device
 from segwright.engine.hardware import keep_freed_memory, share_cores
 from segwright.errors import InputError, format_list
 from segwright.inference.blocks.job import BlockJob
+from segwright.inference.magnification import measure_ratio, warn_of_ratio
 from segwright.inference.memory import plan_memory
 from segwright.inference.model import Model
 from segwright.inference.prediction import Prediction
@@ -24,10 +27,13 @@ from segwright.predictions.block_planning import needs_blocks
 from segwright.predictions.class_volumes import list_volume_columns, measure_classes
 from segwright.predictions.destinations import Destination, require_distinct
 from segwright.predictions.in_blocks import predict_in_blocks
+from segwright.predictions.object_measurements import measure_objects
+from segwright.predictions.object_table import ObjectTable
 from segwright.predictions.overwriting import OutputFolder, find_corrected_cases, require_overwrite
 from segwright.predictions.placement import require_safe_folder
 from segwright.predictions.request import Request
 from segwright.predictions.tables import (
+    OBJECT_TABLE,
     Row,
     format_rows,
     read_rows,
@@ -39,9 +45,11 @@ from segwright.reports.drawing import save_picture
 from segwright.reports.progress import show_progress
 from segwright.reports.tables import escape_formula
 from segwright.storage.origins import Origin, write_with_origin
+from segwright.volumes.calibration import calibrate
+from segwright.volumes.frames import as_frame, count_time_points
 from segwright.volumes.reading import read
 from segwright.volumes.saving import require_replaceable
-from segwright.volumes.volume import Volume
+from segwright.volumes.volume import ObjectMask, Volume, get_classes
 
 
 def predict_files(request: Request, start: int = 0, step: int = 1) -> list[Path]:
@@ -105,6 +113,8 @@ class Workload:
         self._stop_event = Event()
         self._summaries: dict[str, Prediction] = {}
         self._volumes: dict[str, list[Row]] = {}
+        self._objects = ObjectTable()
+        self._ratios: list[float] = []
         self._read_earlier_rows = cache(read_rows)
         self.whole: list[str] = []
         self.jobs: dict[str, BlockJob] = {}
@@ -157,7 +167,7 @@ class Workload:
             self._predict_whole_cases()
             for case, job in self.jobs.items():
                 with request.faults.collect():
-                    predict_in_blocks(request, case, job, self._destinations[case])
+                    predict_in_blocks(request, case, job, self._destinations[case], partial(self._finish_blocks, case))
                     self.written.add(case)
         except OSError:  # such as a full disk, which ends the command
             for message in request.faults:
@@ -171,6 +181,10 @@ class Workload:
                 rows = [row for case in self._summaries for row in self._volumes[case]]
                 write_volume_table(request.out, list_volume_columns(request.model), rows, origin)
             self.written.update(self._summaries)
+            if self.written and request.model.task.numbers_objects:
+                self._objects.write(request.out / OBJECT_TABLE, request.origin(*self._objects.cases & self.written))
+            self._objects.close()
+        warn_of_ratio(request.model, self._ratios)
 
     def _predict_whole_cases(self) -> None:
         """Divide the whole cases among the worker threads. The calling thread is the first worker."""
@@ -209,7 +223,7 @@ class Workload:
                 else:
                     if last_write:
                         last_write.result()
-                    last_write = pool.submit(self._write, case, image.volume, prediction, origin)
+                    last_write = pool.submit(self._write, case, image, prediction, origin)
                     del prediction
                 reading = image = None  # type: ignore[assignment]  # free it before the next is read
                 if last_write and not overlaps:
@@ -222,17 +236,49 @@ class Workload:
             image = model.preprocess_ahead(image)
         return image, self._request.origin(case)
 
-    def _write(self, case: str, image: Volume, prediction: Prediction, origin: Origin) -> None:
+    def _write(self, case: str, image: LoadedImage, prediction: Prediction, origin: Origin) -> None:
         request = self._request
         destination = self._destinations[case]
         try:
             destination.write(prediction, origin)
+            if prediction.mask and request.model.task.numbers_objects:
+                self._measure_objects(case, prediction.mask, origin)
             if destination.overlay and request.draw_overlay:
                 require_replaceable(destination.overlay)
                 with write_with_origin(destination.overlay, origin) as aside:
-                    save_picture(aside, request.draw_overlay(image, prediction))
+                    save_picture(aside, request.draw_overlay(*_show_frame(request.model, image, prediction)))
             if prediction.mask and request.model.has_volumes:
                 self._volumes[case] = measure_classes(case, image, prediction.mask, request.model)
             self._summaries[case] = Prediction(values=prediction.values, confidence=prediction.confidence)
         except InputError as error:
             request.faults.append(str(error))
+
+    def _finish_blocks(self, case: str, mask: Volume, types: Volume | None) -> Mapping[int, str]:
+        task = self._request.model.task
+        if task.numbers_objects:
+            mask = calibrate(mask, self._request.model.preprocessor.reading.given_spacing)
+            mask = mask if types is None else ObjectMask.of(mask, vote_on_classes(mask, types, task.object_classes))
+            self._measure_objects(case, mask, self._request.origin(case))
+        return get_classes(mask)
+
+    def _measure_objects(self, case: str, mask: Volume, origin: Origin) -> None:
+        model = self._request.model
+        destination = self._destinations[case]
+        channels = open_raw_channels(self._request.cases[case], model.preprocessor.reading)
+        is_linked_stack = self._options.link and count_time_points(mask) < mask.shape[0] and destination.is_series(mask)
+        dims = 3 if is_linked_stack else model.preprocessor.dims
+        self._objects.add(case, measure_objects(mask, channels, dims, get_classes(mask)))
+        if destination.case_table and destination.is_series(mask):
+            self._objects.write_case(case, destination.case_table, origin)
+        if case in self.whole and not self._options.settings.scale:
+            self._ratios += filter(None, [measure_ratio(model, mask)])
+
+
+def _show_frame(model: Model, image: LoadedImage, prediction: Prediction) -> tuple[Volume, Prediction]:
+    """Return the image and its prediction, or the middle frame of a series."""
+    frames = model.preprocessor.list_frames(image.volume)
+    if not (frames and prediction.mask):
+        return image.volume, prediction
+    box = frames[len(frames) // 2]
+    dims = model.preprocessor.dims
+    return as_frame(image.crop(box), dims), Prediction(mask=as_frame(prediction.mask.cropped(box), dims))

@@ -9,10 +9,12 @@ from segwright.inference.options import UNCERTAINTY_MAPS, Options, list_task_typ
 from segwright.inference.prediction import Prediction, encode_map
 from segwright.inference.task import TaskPrediction
 from segwright.predictions.mask_formats import find_extension, save_in_format
-from segwright.predictions.tables import CONFIDENCE_TABLE, VOLUME_TABLE, write_rows
+from segwright.predictions.tables import CONFIDENCE_TABLE, OBJECT_TABLE, VOLUME_TABLE, write_rows
 from segwright.storage.origins import Origin, delete
 from segwright.volumes.formats import mask_extension
+from segwright.volumes.frames import list_frames
 from segwright.volumes.saving import require_replaceable, save_result
+from segwright.volumes.volume import Volume, get_classes
 
 OVERLAYS = "overlays"
 _VOLUME_ONLY = [-1]  # label values that no 2D image format can store, to force a volume format
@@ -49,10 +51,22 @@ class Destination:
         """All the files that are written for the case, the mask first."""
         return [path for path in (self.mask, *self.maps.values(), self.overlay, self.case_table) if path]
 
+    def is_series(self, mask: Volume) -> bool:
+        """Return whether the mask is of several frames, whose table is that case's part of `objects.csv`."""
+        return self._task.numbers_objects and bool(self._task.data and list_frames(mask, self._task.data.dims))
+
     def write(self, prediction: Prediction, origin: Origin) -> None:
         """Write the mask, the maps and the per-case table. A mask with too many ids for a PNG becomes a TIFF."""
         if self.mask and prediction.mask and self._options.format:
-            save_in_format(self._options.format, prediction.mask, self._image, self._task, self.mask, origin, {})
+            save_in_format(
+                self._options.format,
+                prediction.mask,
+                self._image,
+                self._task,
+                self.mask,
+                origin,
+                get_classes(prediction.mask),
+            )
         elif self.mask and prediction.mask:
             mask = self._task.encode_mask(prediction.mask)
             planned = self.mask
@@ -64,13 +78,14 @@ class Destination:
                 delete(planned)  # an earlier PNG would be mistaken for this case's mask
         for name, path in self.maps.items():
             save_result(encode_map(name, prediction.maps[name], self._options.settings), path, origin)
-        if self.case_table and prediction.mask:
+        if self.case_table and prediction.mask and not self.is_series(prediction.mask):
             write_rows(self.case_table, self._task.case_table(prediction.mask, self._options), origin)
 
 
 def list_table_names() -> list[str]:
     """Return the name of every multi-case table that a prediction of any task can write."""
-    return [*dict.fromkeys(task.table for task in list_task_types() if task.table), CONFIDENCE_TABLE, VOLUME_TABLE]
+    tables = dict.fromkeys(task.table for task in list_task_types() if task.table)
+    return [*tables, CONFIDENCE_TABLE, VOLUME_TABLE, OBJECT_TABLE]
 
 
 def list_map_folders() -> list[str]:

@@ -23,13 +23,13 @@ from segwright.inference.preprocessor import LoadedImage, PlanPreprocessor
 from segwright.planning.checksums import Checksums
 from segwright.predictions.class_volumes import list_volume_columns
 from segwright.predictions.earlier_results import CHANNELS_FILE, IMAGE_LIST
-from segwright.predictions.tables import CONFIDENCE_HEADER, CONFIDENCE_TABLE, VOLUME_TABLE
-from segwright.storage.digests import data_digest, input_digest
+from segwright.predictions.tables import CONFIDENCE_HEADER, CONFIDENCE_TABLE, OBJECT_TABLE, VOLUME_TABLE
+from segwright.storage.digests import data_digest, file_digest, input_digest
 from segwright.storage.origins import Origin
 from segwright.texts.model import TextPreprocessor
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array
-from segwright.volumes.formats import list_source_files
+from segwright.volumes.formats import list_images, list_source_files
 from segwright.volumes.formats.guards import wrap_errors
 from segwright.volumes.formats.names import container, format_name, image_files
 from segwright.volumes.reading import read
@@ -136,6 +136,10 @@ class Request:
         """The digest of the options that affect a mask."""
         excluded = {"name", "store", "output_scale", "block", "halo"}
         settings = self.options.settings.model_dump(mode="json", exclude_defaults=True, exclude=excluded)
+        if self.options.link:
+            settings["link"] = True
+        if self.options.region:
+            settings["region"] = file_digest(self.options.region)
         return data_digest([self.options.tta, self.options.combine, self.options.repeats, settings])
 
     def origin(self, *cases: str) -> Origin:
@@ -153,6 +157,8 @@ class Request:
             tables[self.out / CONFIDENCE_TABLE] = CONFIDENCE_HEADER
         if self.model.has_volumes:
             tables[self.out / VOLUME_TABLE] = list_volume_columns(self.model)
+        if task.numbers_objects:
+            tables[self.out / OBJECT_TABLE] = []  # its columns follow from the images
         return tables
 
     @cached_property
@@ -200,7 +206,7 @@ class Request:
 
 
 def _find_cases(model: Model, paths: Sequence[Path], out: Path, faults: Faults, *, is_numbered: bool) -> _FoundCases:
-    channels = model.preprocessor.channels
+    channels = model.preprocessor.reading.count_file_channels(model.preprocessor.channels)
     volumes = model.preprocessor.takes_volumes
     if model.task.table:  # a data folder stands for its images
         paths = [path / "images" if (path / "images").is_dir() and not image_files(path) else path for path in paths]
@@ -222,7 +228,17 @@ def _find_cases(model: Model, paths: Sequence[Path], out: Path, faults: Faults, 
     def input_position(image: Path) -> int:
         return next((positions[path] for path in (image, *image.parents) if path in positions), 0)
 
-    return sorted(found, key=lambda case: input_position(case[1][0]))
+    found.sort(key=lambda case: input_position(case[1][0]))
+    return [image for case, files in found for image in _split_images(case, files)]
+
+
+def _split_images(case: str, files: tuple[Path, ...]) -> _FoundCases:
+    """Return a case for each of the images in a case's files, such as their stage positions."""
+    try:
+        images = list(zip(*map(list_images, files), strict=False))
+    except InputError:  # a damaged file is reported when its case is read
+        return [(case, files)]
+    return [(f"{case}_s{paths[0].name}", paths) for paths in images] if len(images) > 1 else [(case, files)]
 
 
 def _array_digest(path: Path) -> str:

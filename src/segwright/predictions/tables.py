@@ -7,7 +7,7 @@ import codecs
 import csv
 import io
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ INDEX_NAME = "predicted.json"
 CONFIDENCE_TABLE = "confidence.csv"
 CONFIDENCE_HEADER = ["case", "confidence"]
 VOLUME_TABLE = "volumes.csv"
+OBJECT_TABLE = "objects.csv"
 _INDEX_FORMAT = 1
 
 
@@ -85,6 +86,21 @@ def format_rows(task: TaskPrediction, case: str, prediction: Prediction) -> list
     return [[escape_formula(cell) if isinstance(cell, str) else str(cell) for cell in (case, *row)] for row in rows]
 
 
+def add_class_column(table: Iterable[list[Any]], classes: Mapping[int, str]) -> Iterator[list[Any]]:
+    """Yield the header and the rows of one case's objects, which begin with their id, with any classes at the end."""
+    for index, row in enumerate(table):
+        yield [*row, escape_formula(classes.get(row[0], "")) if index else "class"] if classes else row
+
+
+def read_class_column(path: Path) -> dict[int, str]:
+    """Return each object's class by its id, from a case's table, if that exists and has them."""
+    header, *rows = read_rows(path) or [[]]
+    if not {"id", "class"} <= set(header):
+        return {}
+    cells = (dict(zip(header, row, strict=False)) for row in rows)
+    return {int(row["id"]): row.get("class", "").removeprefix("'") for row in cells if row.get("id", "").isdecimal()}
+
+
 def read_rows(path: Path) -> list[Row]:
     """Return a table's header and rows, or an empty list if the file does not exist."""
     return list(csv.reader(io.StringIO(read_text(path, 2**30)))) if path.exists() else []
@@ -124,15 +140,20 @@ def remove_cases(path: Path, cases: Collection[str]) -> None:
         write_rows(path, [header, *_drop_cases(rows, cases)], origin.model_copy(update={"inputs": inputs}), encoding)
 
 
+def merge_origins(table: Path, origin: Origin) -> Origin:
+    """Return the origin of a table once the cases of `origin` have been added to it."""
+    earlier = table_origin(table) if table.exists() and table.stat().st_size else Origin()
+    trained_on = (*(case for case in earlier.trained_on if case not in origin.inputs), *origin.trained_on)
+    return origin.model_copy(update={"inputs": earlier.inputs | origin.inputs, "trained_on": trained_on})
+
+
 def _add_rows(
     path: Path, header: Row, rows: Sequence[Row], origin: Origin, key: Callable[[Row], Any], encoding: str = "utf-8"
 ) -> None:
     with lock_folder(path.parent):
         require_replaceable(path)
         stored = read_rows(path)
-        earlier = table_origin(path) if stored else Origin()
-        trained_on = (*(case for case in earlier.trained_on if case not in origin.inputs), *origin.trained_on)
-        merged = origin.model_copy(update={"inputs": earlier.inputs | origin.inputs, "trained_on": trained_on})
+        merged = merge_origins(path, origin)
         write_rows(path, [header, *sorted([*_drop_cases(stored[1:], origin.inputs), *rows], key=key)], merged, encoding)
 
 

@@ -1,6 +1,7 @@
 """Draw masks over their image: as a grid of previews, and as layers for the report's viewer."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from PIL.ImageColor import getrgb
 from segwright.metrics.objects import Contingency
 from segwright.reports.drawing import ERRORS, Legend, data_url, resize_picture, sheet
 from segwright.reports.planes import Plane, planes
-from segwright.volumes.box import Array
+from segwright.volumes.box import Array, Box
 from segwright.volumes.volume import Volume
 
 _SHEET_SIDE = 420
@@ -19,6 +20,8 @@ _MAX_SLICES = 21
 _PALETTE_SIZE = 256
 _MAX_PLANE_BYTES = 600_000  # keeps a page with three cases of three planes far below 10 MB
 _WHITE = np.array([[0, 0, 0], [255, 255, 255]], np.uint8)
+_OBJECT_OUTLINES = {"truth": (0, 255, 255), "prediction": (255, 255, 0)}  # neither occurs in H&E
+_MAX_REDUCTION = 1.25
 _ERROR_COLOURS = np.array([(0, 0, 0), *map(getrgb, ERRORS.values())], np.uint8)
 
 
@@ -33,7 +36,10 @@ class View(NamedTuple):
 
 
 def draw_overlays(image: Volume, masks: Mapping[str, Volume], legend: Legend) -> Array:
-    """Return the image and an overlay of each named mask. A volume gets a row per plane, at its most labelled slice."""
+    """Return the image and an overlay of each named mask. A volume gets a row per plane, at its most labelled slice.
+
+    A large field of objects gets a second row, with a crop at full size.
+    """
     rows = []
     shown = set()
     for plane in planes(image, list(masks.values()), _SHEET_SIDE, legend.ignore):
@@ -41,6 +47,13 @@ def draw_overlays(image: Volume, masks: Mapping[str, Volume], legend: Legend) ->
         labels = [resize_picture(legend.table_rows(mask[plane.fullest]), plane.size) for mask in plane.masks]
         rows.append([picture, *(_tint(picture, each, legend.table) for each in labels)])
         shown |= set(np.flatnonzero(np.bincount(np.ravel(labels))).tolist())
+    box = find_dense_crop(next(iter(masks.values())), _SHEET_SIDE) if legend.objects else None
+    if box:
+        (plane,) = planes(image.cropped(box), [mask.cropped(box) for mask in masks.values()], max(box.shape))
+        picture = plane.picture(0)
+        colours = [np.uint8(_OBJECT_OUTLINES.get(name, _OBJECT_OUTLINES["prediction"])) for name in masks]
+        outlines = [_outline(mask[0])[..., None] for mask in plane.masks]
+        rows.append([picture, *(np.where(*pair, picture) for pair in zip(outlines, colours, strict=True))])
     key = {name: colour for row, (name, colour) in enumerate(legend.colours.items(), 1) if row in shown}
     return sheet(rows, ["image", *masks], None if legend.objects else key)
 
@@ -49,7 +62,23 @@ def draw_views(image: Volume | None, truth: Volume, predicted: Volume, legend: L
     """Return a view of each plane of a case, whose image and masks lie on one grid."""
     predicted = match_ids(predicted, truth) if legend.objects else predicted
     side = _VIEW_SIDE[len(truth.shape)]
-    return [_render_view(plane, legend) for plane in planes(image, [truth, predicted], side, legend.ignore)]
+    shown = planes(image, [truth, predicted], side, legend.ignore)
+    box = find_dense_crop(truth, side) if legend.objects else None
+    if box:
+        crops = [truth.cropped(box), predicted.cropped(box)]
+        shown += planes(image and image.cropped(box), crops, max(box.shape), legend.ignore)
+    return [_render_view(plane, legend) for plane in shown]
+
+
+def find_dense_crop(ids: Volume, side: int) -> Box | None:
+    """Return the square of a 2D mask with most outlines, if the whole mask is too large to show at full size."""
+    if len(ids.shape) != 2 or max(ids.shape) <= _MAX_REDUCTION * side:
+        return None
+    outlines = _outline(ids.array[0])
+    shape = tuple(min(length, side) for length in ids.shape)
+    starts = [np.linspace(0, length - size, 2 * length // size) for length, size in zip(ids.shape, shape, strict=True)]
+    boxes = (Box.of(shape, (int(y), int(x))) for y, x in product(*starts))
+    return max(boxes, key=lambda box: np.count_nonzero(outlines[box.slices]))
 
 
 def match_ids(predicted: Volume, truth: Volume) -> Volume:
@@ -105,10 +134,16 @@ def _render_frame(plane: Plane, index: int, legend: Legend) -> list[str]:
     picture = Image.fromarray(plane.picture(index))
     picture = picture.resize((min(picture.width, plane.size[1]), min(picture.height, plane.size[0])))
     is_coarse = picture.width * picture.height < 6400  # JPEG's blocks would show when it is enlarged
+    true_colours = legend.table
+    predicted_colours = _WHITE
+    if legend.objects:
+        true_colours[1:] = _OBJECT_OUTLINES["truth"]
+        predicted_colours = np.array([(0, 0, 0), _OBJECT_OUTLINES["prediction"]], np.uint8)
+    is_reduced = legend.objects and labels[0].size > truth.size
     return [
         data_url(picture, "png") if is_coarse else data_url(picture, quality=82),
-        _encode_layer(truth * _outline(truth, 2), legend.table),
-        _encode_layer(_outline(predicted).view(np.uint8), _WHITE),
+        _encode_layer(truth * _outline(truth, 1 if is_reduced else 2), true_colours),
+        _encode_layer(_outline(predicted).view(np.uint8), predicted_colours),
         _encode_layer(error_map, _ERROR_COLOURS),
     ]
 

@@ -13,7 +13,6 @@ from segwright.storage.paths import strip_folders
 
 _MAX_CLASSES = 8
 _LARGE_DICE_GAIN = 0.03
-_SMALL_DICE_GAIN = 0.005
 _LARGE_DICE_DROP = 0.05
 _MIN_USEFUL_DICE = 0.1
 
@@ -93,9 +92,8 @@ def outlook(history: History, name: str) -> tuple[str, str]:
     gain = min(gain, 1 - last)
     if gain >= _LARGE_DICE_GAIN:
         return "Yes, probably.", f"{trend} It was still improving: try a new run with three times the budget."
-    if gain >= _SMALL_DICE_GAIN:
-        return "A little.", f"{trend} It is levelling off, and part of that gain comes from the falling learning rate."
-    return "Probably not much.", f"{trend} More cases or better labels are likelier to help."
+    reason = "It levels off in any run, as the learning rate falls. Only a run with a larger budget shows the limit."
+    return "The curve cannot tell.", f"{trend} {reason}"
 
 
 def structure_section(history: History, cells: Cells) -> Section:

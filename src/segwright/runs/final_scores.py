@@ -65,7 +65,8 @@ class ValidationCases:
     def save_and_score(self, name: str, prediction: Prediction, truth: Any) -> Scores:
         """Write a case's prediction into the run's folder, and return its scores."""
         destination = Destination(self.run.folder.masks, name, self.cases[name].images[0], self.task, Options())
-        destination.case_table = None
+        if not self.task.object_classes:  # `evaluate` reads those from the table
+            destination.case_table = None
         destination.write(prediction, Origin())
         scores = self.evaluator.score_case(self.evaluator.convert_prediction(prediction), truth, self.rules(name))
         if name in self.run.record.patients:

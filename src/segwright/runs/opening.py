@@ -12,6 +12,7 @@ from segwright.data.images.channel_files import order_files_of_cases
 from segwright.data.images.stacks import check_stacks
 from segwright.data.labels.files import OverlapFound, enable_overlap
 from segwright.data.labels.missing import infer_drawn_classes
+from segwright.data.labels.object_classes import guess_from_class_maps
 from segwright.data.layouts.datasets import apply_drawn_classes, find_dataset
 from segwright.data.layouts.merging import merge_datasets
 from segwright.data.reader import CaseReader, check_headers
@@ -146,6 +147,7 @@ def open_data(
     if all(case.masks for case in valid) and not dataset.parts and threshold is None and not description.soft:
         parts = cut_into_chunks(valid, chunks, training=False) if chunks.enabled else valid
         description = replace(description, learnt=frozenset(resumed.labels.values if resumed else ()))
+        task = task or guess_from_class_maps(case.label for case in valid)
         description, task = guess_from_masks([(part.label, part.box) for part in parts], description, task)
 
     dataset = replace(dataset, cases={case.name: case for case in valid}, description=description)

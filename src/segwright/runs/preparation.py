@@ -80,7 +80,7 @@ def _prepare(source: Source) -> Prepared:
     job = source.job
     settings = expand_axes(job.settings, source.dims)
     start = open_warm_start(job) if job.init else None
-    source.reader.set_reading(_choose_reading(source, start, has_spacing=bool(settings.get("spacing"))))
+    source.reader.set_reading(_choose_reading(source, start))
     surveyed, provenance = _survey_without_leaks(source, find_provenance(start, source))
     fingerprint = compute_fingerprint(source.dataset, source.reader, surveyed, settings.get("spacing"))
     fingerprint = replace(fingerprint, data=fingerprint.data.model_copy(update={"provenance": provenance}))
@@ -121,11 +121,11 @@ def _plan_for_device(
     return fit(source.job)
 
 
-def _choose_reading(source: Source, start: WarmStart | None, *, has_spacing: bool) -> ReadingRules:
+def _choose_reading(source: Source, start: WarmStart | None) -> ReadingRules:
     """Return the reading rules. Unnamed channels follow the starting model's order, within and across files."""
     faults = Faults()
     dataset = source.dataset
-    reading = choose_reading_rules(source.split.cases, dataset.description, faults, has_spacing=has_spacing)
+    reading = choose_reading_rules(source.split.cases, dataset.description, faults, source.job.settings)
     faults.refuse()
     if not isinstance(start, ModelStart) or dataset.description.channel_names:
         return reading

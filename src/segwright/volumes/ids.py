@@ -17,6 +17,11 @@ def compact_ids(mask: Array) -> tuple[Array, Array]:
     return np.insert(object_ids, 0, 0), np.repeat(indices, np.diff(starts, append=len(flat))).reshape(mask.shape)
 
 
+def id_type(largest: int) -> np.dtype[np.unsignedinteger]:
+    """Return the dtype of a mask with ids up to `largest`."""
+    return np.promote_types(np.min_scalar_type(largest), np.uint16)
+
+
 def label_components(mask: Array, *, corners: bool = True) -> Array:
     """Label the connected regions of equal value: 26-connected in 3D, or 6-connected without `corners`."""
     from bioimage_cpp.segmentation import label

@@ -1,7 +1,8 @@
 """The image or mask that users and all other packages work with."""
 
 import os
-from dataclasses import fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ class Volume(BaseVolume):
     @staticmethod
     def from_base(base: BaseVolume) -> "Volume":
         """Return a `Volume` with the voxels and geometry of a `BaseVolume`."""
-        return Volume(**{field.name: getattr(base, field.name) for field in fields(base)})
+        return Volume(**_list_fields(base))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         """Return the voxels for `np.asarray`, in their library's order of axes, and without a lone channel axis."""
@@ -47,3 +48,25 @@ class Volume(BaseVolume):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the volume in the format that the path's extension specifies."""
         save_for_user(self, Path(path))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ObjectMask(Volume):
+    """A mask of objects that have classes."""
+
+    classes: Mapping[int, str] = field(default_factory=dict, kw_only=True)
+    """The name of each object's class, by its id."""
+
+    @staticmethod
+    def of(mask: BaseVolume, classes: Mapping[int, str]) -> "ObjectMask":
+        """Return a mask of ids with these classes."""
+        return ObjectMask(**_list_fields(mask), classes=classes)
+
+
+def get_classes(mask: Volume) -> Mapping[int, str]:
+    """Return the class of each of a mask's objects that has one."""
+    return mask.classes if isinstance(mask, ObjectMask) else {}
+
+
+def _list_fields(volume: BaseVolume) -> dict[str, Any]:
+    return {each.name: getattr(volume, each.name) for each in fields(BaseVolume)}

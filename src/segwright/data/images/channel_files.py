@@ -68,7 +68,7 @@ def order_files_of_cases(cases: Mapping[str, Case], declared: Sequence[str]) -> 
 
 def find_common_file_names(cases: Iterable[Files]) -> tuple[str, ...]:
     """Return the channel names in most cases' file names, in the most common order, or () if there are none."""
-    found = list(map(_parse_channel_names, dict.fromkeys(cases)))
+    found = list(map(parse_channel_names, dict.fromkeys(cases)))
     by_keys = defaultdict(list)
     for names in filter(None, found):
         by_keys[frozenset(map(channel_key, names))].append(names)
@@ -98,7 +98,7 @@ def _strip_folder(path: Path) -> str:
     return strip_case_name(stem(path), path.absolute().parent.name)
 
 
-def _parse_channel_names(paths: Files) -> tuple[str, ...]:
+def parse_channel_names(paths: Files) -> tuple[str, ...]:
     """Return the distinct part of each file's name, or () if those parts cannot be channel names."""
     if _are_numbered(paths):
         return ()

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from segwright.data.images.channel_selection import name_colours
 from segwright.data.images.grids import can_resample, match_grid, resample_to_grid, same_grid
 from segwright.data.images.rules import CURRENT_RULES, ReadingRules, join_channel_names
 from segwright.errors import InputError
 from segwright.logs import log
 from segwright.volumes.box import Array, Box
+from segwright.volumes.calibration import calibrate
 from segwright.volumes.formats.header import ImageHeader, decode_colours, get_header
 from segwright.volumes.formats.orientation_tag import invert_orientation, orient_volume
 from segwright.volumes.reading import read
@@ -30,16 +32,20 @@ def read_image(
 
     `channels` is the model's channel count, or 0. `box` needs files of equal shape. `opened` avoids reopening them.
     """
-    crops = (_crop(volume, box, reading) for volume in opened or list(map(read, paths)))
+    crops = (crop_upright(volume, box, reading) for volume in opened or list(map(read, paths)))
     volumes = [_clean(crop, path, channels, reading, in_place=True) for crop, path in zip(crops, paths, strict=True)]
-    return reading.order_channels(_join(volumes, paths, trust_grid), paths[0])
+    return _select(_join(volumes, paths, trust_grid), paths[0], reading)
 
 
 def join_volumes(volumes: Sequence[Volume], channels: int, reading: ReadingRules, *, trust_grid: bool) -> Volume:
     """Join volumes into one image, as `read_image` joins files. The volumes are left unchanged."""
     names = [f"Image {index} of the list" for index in range(len(volumes))] if len(volumes) > 1 else ["The volume"]
     volumes = [_clean(volume, name, channels, reading) for volume, name in zip(volumes, names, strict=True)]
-    return reading.order_channels(_join(volumes, names, trust_grid), names[0])
+    return _select(_join(volumes, names, trust_grid), names[0], reading)
+
+
+def _select(image: Volume, name: object, reading: ReadingRules) -> Volume:
+    return calibrate(reading.select_channels(image, name, name_colours(image)), reading.given_spacing)
 
 
 def drop_opaque_alpha(array: Array) -> Array:
@@ -59,11 +65,14 @@ def match_channel_count(image: Volume, channels: int, name: object) -> Volume:
         return image.holding(image.array[:1])
     if image.channels != channels:
         remedy = "Give the same channels as in training, in one file or as NAME_0000, NAME_0001, ..."
+        if image.channels > channels:
+            remedy = f"Pick {channels} with --channels, by name or by number from 0."
         raise InputError(f"{name}: has {image.channels} channel(s), but the model takes {channels}. {remedy}")
     return image
 
 
-def _crop(volume: Volume, box: Box | None, reading: ReadingRules) -> Volume:
+def crop_upright(volume: Volume, box: Box | None, reading: ReadingRules) -> Volume:
+    """Return a box of the volume, or all of it, turned as the rules read its Orientation tag."""
     header = get_header(volume)
     if reading.version > 1 or box is not None or header.orientation == 1 or not header.viewers_ignore_orientation:
         return volume.cropped(box)
@@ -83,7 +92,9 @@ def _clean(volume: Volume, name: object, channels: int, reading: ReadingRules, *
             message = "%s is a %s image. This model was trained on values as files store them, and is given those."
             log.warning(message, name, header.encoding)
         volume = replace(volume, voxels=array, header=replace(header, encoding="plain", palette=None))
-    if len(array) != channels and len(drop_opaque_alpha(array)) < len(array):
+    is_selected = bool(reading.selected or reading.requested)
+    may_have_alpha = bool(name_colours(volume)) if is_selected else not header.channel_names
+    if may_have_alpha and len(array) != channels and len(drop_opaque_alpha(array)) < len(array):
         log.info("%s has an opaque alpha channel, which is dropped.", name)
         array = array[:-1]
     if array.dtype.kind == "f" and not np.isfinite(array).all():

@@ -1,14 +1,15 @@
-"""The rules by which a model's images are read: the order of their channels and their voxel size."""
+"""The rules by which a model's images are read: their channels, the order of those, and their voxel size."""
 
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-from pydantic import PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from segwright.config import Config
 from segwright.data.case import Case
@@ -22,14 +23,16 @@ from segwright.data.images.channel_names import (
     format_channels,
     match_channels,
 )
+from segwright.data.images.channel_selection import find_channels, name_colours
 from segwright.errors import Faults, InputError, format_shape
 from segwright.logs import log
+from segwright.volumes.calibration import calibrate
 from segwright.volumes.formats.header import ImageHeader, get_header
 from segwright.volumes.formats.names import format_name
 from segwright.volumes.reading import read
 from segwright.volumes.volume import Volume
 
-_FORMATS_WITH_NAMED_AXES = ("tiff", "ome_zarr", "hdf5", "n5")
+_FORMATS_WITH_NAMED_AXES = ("tiff", "ome_zarr", "hdf5", "n5", "nd2", "lif", "czi", "mrc")
 _RETRAIN_REMEDY = "Train it again to use the true voxel size."
 
 
@@ -41,6 +44,32 @@ class ReadingRules(Config):
     file_names: tuple[str, ...] = ()  # the channel names in the training cases' file names, such as FLAIR and T1c
     stacks_planes: bool = False  # whether time points and the like are read as slices, since the user set a spacing
     aspect: tuple[PositiveFloat, ...] = ()  # the spacing divided by its minimum, if the files specify no unit
+    selected: tuple[NonNegativeInt, ...] = ()  # the training files' channels that the network sees. Empty for all
+    selected_from: NonNegativeInt = 0  # the number of channels in those files
+    declared_names: tuple[str, ...] = ()  # the network's channels, as dataset.json names them
+    requested: tuple[str, ...] = Field(default=(), exclude=True)  # one prediction's setting `channels`
+    given_spacing: tuple[float, ...] = Field(default=(), exclude=True)  # and its setting `spacing`
+
+    def count_file_channels(self, channels: int) -> int:
+        """Return how many channels a case's files should have, for a network that takes `channels`."""
+        return max(channels, self.selected_from, *(int(each) + 1 for each in self.requested if each.isdecimal()))
+
+    def select_channels(self, image: Volume, name: object, colours: Sequence[str] = ()) -> Volume:
+        """Return the channels that the network sees, in its order. `colours` name those of a colour picture."""
+        names = get_header(image).channel_names
+        if self.requested:
+            indices = find_channels(self.requested, [names, self.file_names, colours], image.channels, name)
+            return _take_channels(image, indices, ())
+        found = find_informative_names(names) if len(names) == image.channels else ()
+        wanted = self.channel_names or self.declared_names
+        if wanted and all(wanted) and len(found) > len(wanted):
+            if set(map(channel_key, wanted)) <= set(map(channel_key, found)):
+                return _take_channels(image, find_channels(wanted, [found], image.channels, name), wanted)
+            if self.channel_names or not self.selected:
+                raise InputError(f"{_describe_mismatch(name, found, wanted)} Pick the channels with --channels.")
+        if image.channels == self.selected_from and not (self.channel_names and len(found) == len(wanted)):
+            return _take_channels(image, self.selected, ())
+        return self.order_channels(image, name)
 
     def adopt_channel_order(self, other: "ReadingRules") -> "ReadingRules":
         """Return these rules with the channel order of `other`, if both name the same channels."""
@@ -79,9 +108,10 @@ class ReadingRules(Config):
 
     def resolve_spacing(self, image: Volume, name: object) -> Volume:
         """Return the image with the voxel size that the model assumes for it. Refuse a time series."""
+        image = calibrate(image, self.given_spacing)
         header = get_header(image)
         if self.version > 1:
-            if not self.stacks_planes:
+            if not self.stacks_planes or header.frames > 1:
                 _require_slices(header, name)
             return image
         former_affine = getattr(image.header, "former_affine", None)
@@ -103,27 +133,59 @@ VERSION_1_RULES = ReadingRules(version=1)
 
 
 def choose_reading_rules(
-    cases: Sequence[Case], description: Description, faults: Faults, *, has_spacing: bool
+    cases: Sequence[Case], description: Description, faults: Faults, settings: Mapping[str, Any]
 ) -> ReadingRules:
-    """Return the rules for a new model, from its cases' headers. `has_spacing` is whether the user set a spacing."""
+    """Return the rules for a new model, from its cases' headers and the settings `spacing` and `channels`."""
+    has_spacing = bool(settings.get("spacing"))
+    file_names = find_common_file_names(case.images for case in cases)
+    declared = description.channel_names
+    select = partial(_find_selected, settings.get("channels") or (), [declared, file_names])
+    selected, count = select(cases[0].images) if cases else ((), 0)
     names = {}
     headers = []
     for paths in sorted({case.images for case in cases}):
         if format_name(paths[0]) not in _FORMATS_WITH_NAMED_AXES:
             continue
         volumes = list(map(read, paths))
-        names[paths[0]] = find_informative_names(join_channel_names(volumes))
         headers.append(get_header(volumes[0]))
-        if not has_spacing:
-            with faults.collect():
+        with faults.collect():
+            if not has_spacing or headers[-1].frames > 1:
                 _require_slices(headers[-1], paths[0])
+            found = find_informative_names(join_channel_names(volumes))
+            if selected and found:
+                found = tuple(found[index] for index in select(paths)[0])
+            names[paths[0]] = found if any(found) else ()
+    if selected and len(declared) == count:
+        declared = tuple(declared[index] for index in selected)
     aspects = Counter(header.aspect for header in headers if header.aspect)
     return ReadingRules(
-        channel_names=_choose_channel_names(names, description.channel_names, faults),
-        file_names=find_common_file_names(case.images for case in cases),
+        channel_names=_choose_channel_names(names, declared, faults),
+        file_names=file_names,
+        selected=selected,
+        selected_from=count,
+        declared_names=find_informative_names(declared),
         stacks_planes=has_spacing and any(header.plane_kind for header in headers),
         aspect=max(aspects, key=aspects.__getitem__, default=()),
     )
+
+
+def _find_selected(
+    wanted: Sequence[str], namings: Sequence[Sequence[str]], paths: Sequence[Path]
+) -> tuple[tuple[int, ...], int]:
+    """Return the indices of the wanted channels in a case's files, and the number of all. Alpha does not count."""
+    if not wanted:
+        return (), 0
+    volumes = list(map(read, paths))
+    image = volumes[0]
+    palette = get_header(image).palette
+    colours = name_colours(image) if len(volumes) == 1 and (image.channels > 2 or palette is not None) else ()
+    count = len(colours) or sum(volume.channels for volume in volumes)
+    return find_channels(wanted, [join_channel_names(volumes), *namings, colours], count, paths[0]), count
+
+
+def _take_channels(image: Volume, indices: Sequence[int], names: tuple[str, ...]) -> Volume:
+    header = replace(image.header, channel_names=names) if isinstance(image.header, ImageHeader) else image.header
+    return replace(image, voxels=image.array[list(indices)], header=header)
 
 
 def join_channel_names(volumes: Sequence[Volume]) -> tuple[str, ...]:
@@ -160,6 +222,8 @@ def _describe_mismatch(name: object, found: Sequence[str], wanted: Sequence[str]
 
 
 def _require_slices(header: ImageHeader, name: object) -> None:
+    if header.frames > 1:
+        raise InputError(f"{name}: is a time series of volumes. Save each time point as a file of its own.")
     if header.plane_kind:
         raise InputError(
             f"{name}: its planes are {header.plane_kind}, not the slices of a volume. Save each as a 2D image of "

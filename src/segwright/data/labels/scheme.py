@@ -43,6 +43,7 @@ class LabelScheme(Config):
     paint: tuple[int, ...] | None = None  # with regions: the value that each writes, later ones over earlier ones
     ignore: int | None = None
     by_name: bool = False  # whether the labels named their classes, so that Segwright chose the values
+    object_classes: tuple[str, ...] = ()  # in masks of objects, the classes that an object can have
 
     @model_validator(mode="after")
     def _regions_paint_known_values(self) -> Self:

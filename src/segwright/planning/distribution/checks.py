@@ -24,10 +24,10 @@ _INVERTED = (
 )
 _RESCALED = (
     "%s looks as if it had about {} the magnification of the training images, or {}. If so, its mask is poor. "
-    "{} it to their pixel size, or train on images like it."
+    "Give the ratio to --scale, or --scale auto, or train on images like it."
 )
-_MAGNIFIED = _RESCALED.format("twice", "more", "Shrink")
-_REDUCED = _RESCALED.format("half", "less", "Enlarge")
+_MAGNIFIED = _RESCALED.format("twice", "more")
+_REDUCED = _RESCALED.format("half", "less")
 
 
 class TrainingDistribution(Config):

@@ -40,6 +40,11 @@ def emit_warning(warning: ImageWarning) -> None:
         _log_together([warning])
 
 
+def is_pooling() -> bool:
+    """Return whether warnings are being held back."""
+    return bool(_pools)
+
+
 @contextmanager
 def pool_warnings(*, enabled: bool = True) -> Iterator[None]:
     """Hold back the warnings within the context, and then log one warning for each cause."""

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import scipy
 
+from segwright.predictions.object_measurements import MIN_SPACING_IN_MM
 from segwright.tasks.instances.agglomeration import agglomerate, find_edges, pool_edges
 from segwright.tasks.instances.flows import follow_flows
 from segwright.tasks.instances.settings import Decoder, Maps
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.ids import count_voxels, label_components
+from segwright.volumes.ids import id_type as id_type
 from segwright.volumes.volume import Volume
 
 DEFAULT_THRESHOLDS = {
@@ -31,7 +33,6 @@ _MUTEX_STRIDE = 2
 _MAX_DEPTH_VOXELS = 8  # depths are clipped, so that a fragment does not depend on distant voxels
 
 _Thresholds = dict[str, Any]
-_MIN_SPACING_IN_MM = 0.02
 
 
 @dataclass(frozen=True)
@@ -248,11 +249,6 @@ def _remove_small(ids: Array, min_size: float) -> Array:
     return (np.cumsum(kept, dtype=np.int32) * kept)[ids]
 
 
-def id_type(largest: int) -> np.dtype[np.unsignedinteger]:
-    """Return the dtype of a mask with ids up to `largest`."""
-    return np.promote_types(np.min_scalar_type(largest), np.uint16)
-
-
 def join_sides(ids: Array, decoder: Decoder) -> Array:
     """Return the ids with the two sides of each synapse as one object, if the decoder separates the sides."""
     return ids - ids // 2 if decoder.name == "polarity" else ids
@@ -264,7 +260,7 @@ def object_table(moments: Iterable[Array], grid: Volume) -> Iterator[list[Any]]:
     `moments` has a row for object 1, 2 and so on, split into any number of arrays. The grid's axes run (z, y, x).
     """
     dims = len(grid.shape)
-    unit, scale = ("mm", 1) if min(grid.spacing) > _MIN_SPACING_IN_MM else ("um", 1000)
+    unit, scale = ("mm", 1) if min(grid.spacing) > MIN_SPACING_IN_MM else ("um", 1000)
     voxel_sizes = {f"size_{unit}{dims}": math.prod(grid.spacing) * scale**dims} if grid.unit == "mm" else {}
     yield ["id", "voxels", *voxel_sizes, *"zyx"[-dims:]]
     for number, (voxels, *totals) in enumerate((row for part in moments for row in part.tolist()), 1):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from segwright.data.labels.object_classes import read_object_classes, vote_on_classes
 from segwright.data.labels.objects import FILLED_FRACTION, IGNORED_ID, renumber_objects
 from segwright.data.labels.scheme import Structure, list_structures
 from segwright.data.labels.smoothing import require_sharp
@@ -16,15 +17,21 @@ from segwright.metrics.intervals import Interval, bootstrap
 from segwright.metrics.objects import THRESHOLDS, Contingency
 from segwright.metrics.scores import Scores, ScoringRules, compare, list_patients, mean_dice
 from segwright.metrics.statistics import Columns
+from segwright.predictions.tables import read_class_column
 from segwright.reports import page
 from segwright.reports.drawing import Legend
 from segwright.reports.tables import format_interval, format_number, format_table
-from segwright.volumes.volume import Volume
+from segwright.tasks.instances.classes import count_by_class, pool_classes, score_detection
+from segwright.tasks.instances.prediction import InstancePrediction
+from segwright.volumes.volume import ObjectMask, Volume, get_classes
 
 _TITLES = {
     "accuracy_50": "Accuracy at IoU 0.5",
     "accuracy_75": "Accuracy at IoU 0.75",
     "accuracy": "Accuracy, mean of IoU 0.5 to 0.95",
+    "precision_50": "Precision at IoU 0.5",
+    "recall_50": "Recall at IoU 0.5",
+    "f1_50": "F1 at IoU 0.5",
     "ap75": "AP75",
     "panoptic_quality": "Panoptic quality",
     "aji": "AJI",
@@ -37,6 +44,7 @@ _HOW_TO_READ = (
     "panoptic quality and AJI. For the Rand error and for VOI, in bits, 0 is perfect. Split grows as true objects "
     "are cut up, and merge as they are joined. The next table takes all objects as one class."
 )
+_BY_CLASS = "Over the objects of all cases. A match needs an IoU above 0.5 and the right class."
 
 
 class ObjectEvaluator(MaskEvaluator):
@@ -47,8 +55,14 @@ class ObjectEvaluator(MaskEvaluator):
         predicted = masks.read_prediction(predicted_path)
         truth = masks.read_truth(truth_path)
         require_sharp(truth.array[0], masks.description.values, truth_path)
-        truth = truth.holding(renumber_objects(truth.array[0], masks.description.ignore)[None])
-        return masks.align(name, predicted.holding(renumber_objects(predicted.array[0], None)[None]), truth)
+        true_ids = truth.holding(renumber_objects(truth.array[0], masks.description.ignore)[None])
+        ids = predicted.holding(renumber_objects(predicted.array[0], None)[None])
+        true_classes = read_object_classes(truth_path, truth, true_ids, masks.description)
+        listed = read_class_column(predicted_path.parent / InstancePrediction.case_table_folder / f"{name}.csv")
+        classes = vote_on_classes(ids, predicted, listed) if listed else {}
+        classes = classes or read_object_classes(predicted_path, predicted, ids, masks.description)
+        ids, true_ids = masks.align(name, ids, true_ids)
+        return ObjectMask.of(ids, classes), ObjectMask.of(true_ids, true_classes)
 
     def score_pairs(self, masks: MaskPairs) -> tuple[dict[str, Scores], Sequence[Structure]]:
         masks.description = replace(masks.description, overlap=False)
@@ -63,7 +77,11 @@ class ObjectEvaluator(MaskEvaluator):
         rules = rules._replace(structures=[foreground], ignore=IGNORED_ID, drawn=None)
         merged = [ids.holding(np.sign(ids.array).astype(np.int8)) for ids in (predicted, truth)]
         scores = super().score_case(merged[0], merged[1], rules)
-        return scores | {"objects": score_objects(Contingency(truth.array, np.maximum(predicted.array, 0)))}
+        table = Contingency(truth.array, np.maximum(predicted.array, 0))
+        objects = score_objects(table)
+        if get_classes(truth) or get_classes(predicted):
+            objects["classes"] = count_by_class(table, get_classes(truth), get_classes(predicted))
+        return scores | {"objects": objects}
 
     def summarise(self, cases: dict[str, Scores]) -> Scores:
         """Return the means over the cases that have a score. `headline` names the metric that suits these objects."""
@@ -76,6 +94,9 @@ class ObjectEvaluator(MaskEvaluator):
         objects["intervals"] = dict(zip(_TITLES, bootstrap(table, list_patients(cases))[0], strict=True))
         objects |= {side: sum(row[side] for row in rows) for side in ("true", "predicted")}
         objects["matched"] = {key: sum(row["matched"][key] for row in rows) for key in rows[0]["matched"]}
+        classes = pool_classes(row.get("classes", {}) for row in rows)
+        if all(any(row[side] for row in classes.values()) for side in ("true", "predicted")) and len(classes) > 1:
+            objects["classes"] = classes
         return {"objects": objects} | super().summarise(cases)
 
     def compare(self, first: Scores, other: Scores) -> Scores:
@@ -96,7 +117,7 @@ class ObjectEvaluator(MaskEvaluator):
 
     def list_columns(self, cases: Sequence[Scores]) -> Columns:
         ((name, columns),) = super().list_columns(cases).items()
-        return {name: {**{key: [case["objects"][key] for case in cases] for key in _TITLES}, **columns}}
+        return {name: {**{key: [case["objects"].get(key) for case in cases] for key in _TITLES}, **columns}}
 
     def headline(self, scores: Scores) -> tuple[str, float | None, Interval]:
         objects = scores["objects"]
@@ -118,6 +139,8 @@ class ObjectEvaluator(MaskEvaluator):
         rows = [[note_annotated("Objects", scores), "Mean", "95% interval"], *_mean_rows(objects, ".4f")]
         table = format_table(rows if any(objects["intervals"].values()) else [row[:2] for row in rows], 1)
         text = f"{_describe_matches(objects)} Accuracy is TP / (TP + FP + FN)."
+        if "classes" in objects:
+            text += f"\n\n{format_table(_class_rows(objects), 1)}\n{_BY_CLASS}"
         return f"{super().format_means(scores)}\n\n{table}\n{text}"
 
     def format_cases(self, scores: Scores) -> str:
@@ -139,6 +162,9 @@ class ObjectEvaluator(MaskEvaluator):
         rows = [[title, page.bold(mean), interval] for title, mean, interval in _mean_rows(objects, ".3f")]
         table = page.Table("objects", ["Objects", "Mean of the cases", "95% interval"], rows)
         blocks: list[page.Block] = [page.Text(_describe_matches(objects)), table, page.Text(_HOW_TO_READ, "faint")]
+        if "classes" in objects:
+            header, *rows = _class_rows(objects)
+            blocks[2:2] = [page.Table("types", header, rows), page.Text(_BY_CLASS, "faint")]
         return [page.Section(blocks), *super().summary_sections(scores, legend)]
 
     def case_cells(self, scores: Scores, name: str) -> list[tuple[str, str]]:
@@ -164,6 +190,7 @@ def score_objects(table: Contingency) -> Scores:
         "accuracy_50": table.accuracy(0.5),
         "accuracy_75": table.accuracy(0.75),
         "accuracy": fmean(table.accuracy(threshold) or 0 for threshold in THRESHOLDS) if true + predicted else None,
+        **score_detection(true, predicted, table.matches(0.5)),
         "ap75": table.average_precision(),
         "panoptic_quality": table.panoptic_quality(),
         "aji": table.aggregated_jaccard(),
@@ -176,6 +203,14 @@ def score_objects(table: Contingency) -> Scores:
 def _mean_rows(objects: Scores, form: str) -> list[list[str]]:
     intervals = objects["intervals"]
     return [[_TITLES[key], format_number(objects[key], form), format_interval(intervals[key])] for key in intervals]
+
+
+def _class_rows(objects: Scores) -> list[list[str]]:
+    rows = [["Class", "True", "Predicted", "Precision", "Recall", "F1", "Panoptic quality"]]
+    for name, row in objects["classes"].items():
+        scores = (format_number(row[key]) for key in ("precision_50", "recall_50", "f1_50", "panoptic_quality"))
+        rows.append([name, str(row["true"]), str(row["predicted"]), *scores])
+    return rows
 
 
 def _describe_matches(objects: Scores) -> str:

@@ -1,10 +1,13 @@
 """The planning rules of instance segmentation: which maps to learn, and how to decode them."""
 
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
 from segwright.choices import Choices, build_config
+from segwright.data.case import Case
+from segwright.data.labels.object_classes import find_class_map
 from segwright.data.labels.objects import FILLED_FRACTION
 from segwright.errors import format_list
 from segwright.planning.facts import CaseFacts
@@ -43,7 +46,12 @@ class InstancePlanning(TaskPlanning):
         kind = DECODER_TARGETS.get(choices.given.get("decoder.name", ""), usual_kind)
         targets = choices.choose("maps.targets", *_plan_targets(kind, filled, spacing))
         maps = build_config(Maps, {"targets": targets})
-        choices.values["maps.targets"] = [target.fill_defaults(len(spacing)).model_dump() for target in maps.targets]
+        targets = [target for target in maps.targets if target.kind != "types"]
+        classes = fingerprint.data.labels.object_classes
+        if classes:
+            given = next((target for target in maps.targets if target.kind == "types"), Map(kind="types"))
+            targets.append(given.model_copy(update={"classes": classes}))
+        choices.values["maps.targets"] = [target.fill_defaults(len(spacing)).model_dump() for target in targets]
 
         decoder = "agglomeration" if "affinity" in maps.spans else "watershed"
         decoder = next((name for name in ("polarity", "flow") if name in maps.spans), decoder)
@@ -51,6 +59,9 @@ class InstancePlanning(TaskPlanning):
         if DECODER_TARGETS[choices.values["decoder.name"]] == "affinity" and filled > FILLED_FRACTION:
             choices.choose("decoder.foreground", 0.0, "Every voxel belongs to some object.")
             choices.choose("decoder.small", "join")
+
+    def list_further_labels(self, plan: Plan, case: Case) -> list[Path]:
+        return list(filter(None, [find_class_map(case.label)])) if "types" in plan.maps.spans else []
 
     def suits_pretrained_encoder(self, fingerprint: Fingerprint) -> bool:
         return has_thick_class(fingerprint)

@@ -10,21 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from segwright.data.labels.object_classes import vote_on_classes
 from segwright.errors import InputError
 from segwright.inference.options import Options
 from segwright.inference.prediction import BlendedScores, OutputSpec, Prediction, Transform, quantise
 from segwright.inference.task import DecodingMemory, TaskPrediction, TuningTime
 from segwright.planning.plan import Plan
+from segwright.predictions.tables import add_class_column
 from segwright.preprocessing.inverse import InverseTransform
-from segwright.tasks.instances.decoders import PredictedMaps, id_type, join_sides, object_table
+from segwright.tasks.instances.decoders import PredictedMaps, join_sides, object_table
 from segwright.tasks.instances.flows import reorient_flows
 from segwright.tasks.instances.settings import DECODER_TARGETS, Decoder, Maps
 from segwright.tasks.instances.stitching import InstanceSteps
 from segwright.tasks.instances.tuning import TUNING_VOXELS, crop_for_tuning, tune_decoder
 from segwright.volumes.box import Array, Shape
-from segwright.volumes.ids import compute_moments
+from segwright.volumes.ids import compute_moments, id_type
 from segwright.volumes.resampling import Resize
-from segwright.volumes.volume import Volume
+from segwright.volumes.volume import ObjectMask, Volume, get_classes
 
 _SECONDS_PER_CASE = 0.015
 _SECONDS_PER_VOXEL = 2e-7
@@ -36,6 +38,7 @@ class InstancePrediction(TaskPrediction):
     """Predicts masks of object ids, and a table of each case's objects."""
 
     plan: Plan
+    numbers_objects = True
     case_table_folder = "objects"
     setting_sections = {"decoder": Decoder}  # noqa: RUF012 (a class variable of the base)
     output_settings = ("maps",)
@@ -45,6 +48,14 @@ class InstancePrediction(TaskPrediction):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.decoder = Decoder.model_validate(self.tuned.get("decoder", self.plan.decoder))
+
+    @property
+    def ids_per_object(self) -> int:
+        return 2 if self.decoder.name == "polarity" else 1
+
+    @property
+    def object_classes(self) -> dict[int, str]:
+        return dict(enumerate(self.labels.object_classes, 1))
 
     def describe_outputs(self) -> OutputSpec:
         maps = self.plan.maps
@@ -76,9 +87,18 @@ class InstancePrediction(TaskPrediction):
         inverse = scores.inverse
         shape = (self.outputs.channels, *inverse.resize.old)
         probabilities = np.empty(shape, np.float32) if scores.options.probabilities else None
-        ids = self._collect_maps(scores, probabilities).decode(self.choose_decoder(scores.options))
+        predicted = self._collect_maps(scores, probabilities)
         maps = {} if probabilities is None else {"probabilities": scores.image.holding(inverse.uncrop(probabilities))}
-        return Prediction(mask=_to_mask(ids, scores), maps=maps)
+        return Prediction(mask=self._find_objects(predicted, self.choose_decoder(scores.options), scores), maps=maps)
+
+    def _find_objects(self, maps: PredictedMaps, decoder: Decoder, scores: BlendedScores) -> Volume:
+        ids = maps.decode(decoder)
+        mask = scores.image.holding(scores.inverse.uncrop(ids[None]).astype(id_type(int(ids.max()))))
+        if not self.object_classes:
+            return mask
+        types = 1 + maps.values[maps.maps.spans["types"]].argmax(0).astype(np.uint8)
+        classes = vote_on_classes(Volume.from_spacing(ids[None]), Volume.from_spacing(types[None]), self.object_classes)
+        return ObjectMask.of(mask, classes)
 
     def wrap_maps(self, values: Array, inverse: InverseTransform) -> PredictedMaps:
         """Return maps, given as bytes on any part of the image's grid, ready to be decoded."""
@@ -90,7 +110,8 @@ class InstancePrediction(TaskPrediction):
 
     def case_table(self, mask: Volume, options: Options) -> Iterable[list[Any]]:
         mask = mask.in_order("zyx")
-        return object_table([compute_moments(join_sides(mask.array[0], self.choose_decoder(options)))[1:]], mask)
+        rows = object_table([compute_moments(join_sides(mask.array[0], self.choose_decoder(options)))[1:]], mask)
+        return add_class_column(rows, get_classes(mask))
 
     def decoding_memory(self, voxels: int, network_voxels: int, options: Options) -> DecodingMemory:
         channels = self.outputs.channels
@@ -127,7 +148,7 @@ class InstancePrediction(TaskPrediction):
         remaining_seconds = (monotonic() - start_time) * (total / len(samples) - 1)
         search_deadline = max(deadline - remaining_seconds - time.decoding, monotonic() + time.search)
         decoder = tune_decoder(self.plan.decoder, samples, search_deadline)
-        final = {name: Prediction(mask=_to_mask(maps.decode(decoder), scores)) for name, maps, scores in predicted}
+        final = {name: Prediction(mask=self._find_objects(maps, decoder, scores)) for name, maps, scores in predicted}
         return {"decoder": decoder.model_dump(mode="json")}, final
 
     def describe_decoding(self) -> object:
@@ -169,7 +190,3 @@ def reorient_affinities(batch: Tensor, transform: Transform, offsets: Mapping[in
 
 def _swap_yx(offset: Shape) -> Shape:
     return (*offset[:-2], offset[-1], offset[-2])
-
-
-def _to_mask(ids: Array, scores: BlendedScores) -> Volume:
-    return scores.image.holding(scores.inverse.uncrop(ids[None]).astype(id_type(int(ids.max()))))

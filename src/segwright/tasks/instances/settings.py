@@ -10,7 +10,7 @@ from torch import Tensor
 from segwright.config import Config, UnitInterval
 from segwright.volumes.box import Shape
 
-Kind = Literal["binary", "contour", "instance-distance", "signed-distance", "flow", "affinity", "polarity"]
+Kind = Literal["binary", "contour", "instance-distance", "signed-distance", "flow", "affinity", "polarity", "types"]
 Weighting = Literal["none", "balance", "balance-dilated", "gaps", "sizes"]
 _VoxelDistance = Annotated[int, Field(ge=0, le=64)]
 _REGULARISER_TARGETS: dict[str, list[tuple[str, ...]]] = {
@@ -49,6 +49,8 @@ class Map(Config):
     """Whether an instance distance treats the patch's border as background."""
     scales: tuple[PositiveFloat, PositiveFloat] = (8.0, 50.0)
     """The scales of a signed distance, inside and outside, in the finest axis's voxels."""
+    classes: tuple[str, ...] = ()
+    """For the kind `types`, the objects' classes. They follow from the labels."""
 
     @model_validator(mode="after")
     def _check_target(self) -> Self:
@@ -71,6 +73,8 @@ class Map(Config):
     def names(self) -> list[str]:
         if self.kind == "affinity":
             return [f"affinity {','.join(map(str, offset))}" for offset in self.offsets]
+        if self.kind == "types":
+            return [f"class {name}" for name in self.classes]
         if self.kind == "flow":
             return ["flow y", "flow x"]
         return ["pre", "post", "synapse"] if self.kind == "polarity" else [self.kind]

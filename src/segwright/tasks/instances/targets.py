@@ -8,6 +8,7 @@ from torch import Tensor
 
 from segwright.sampling.batch import Target, to_device
 from segwright.sampling.targets import Warp
+from segwright.tasks.instances.classes import make_class_target
 from segwright.tasks.instances.flows import number_objects, point_to_centroids, sum_by_object
 from segwright.tasks.instances.settings import Map, Maps, Weighting
 from segwright.volumes.box import Array, Shape
@@ -39,6 +40,8 @@ def make_map_targets(labels: Tensor, warp: Warp, maps: Maps, spacing: Sequence[f
 
 def make_target(config: Map, ids: Tensor, spacing: Sequence[float]) -> Target:
     """Return one target map from object ids shaped (samples, 1, *patch). A negative id gets weight 0."""
+    if config.kind == "types":
+        return make_class_target(ids, len(config.classes))
     dims = ids.ndim - 2
     axes = range(dims - 2 if config.by_section else 0, dims)
     valid = ids >= 0
