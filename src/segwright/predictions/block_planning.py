@@ -10,6 +10,7 @@ import psutil
 from segwright.engine.hardware import keep_freed_memory
 from segwright.errors import InputError
 from segwright.inference import memory
+from segwright.inference.blocks.areas import Region
 from segwright.inference.blocks.job import BlockJob, Layout
 from segwright.inference.components import StrayRemoval
 from segwright.inference.model import Model
@@ -23,9 +24,11 @@ from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.formats import is_read_by_box
 from segwright.volumes.formats.axes import CHUNK_SIDE
+from segwright.volumes.formats.header import get_header
 from segwright.volumes.formats.names import format_name
 from segwright.volumes.orientation import order_for_slices
 from segwright.volumes.reading import read
+from segwright.volumes.slides import choose_level, is_slide
 
 _MAX_SMALL_FILE_VOXELS = 2**21  # a small unchunked file is loaded whole
 _CHUNKED_FORMATS = ("ome_zarr", "n5", "tiles")
@@ -46,21 +49,41 @@ _STORAGE_LIBRARY_BYTES = 60e6
 
 
 def needs_blocks(request: Request, paths: Sequence[Path], destination: Destination) -> bool:
-    """Return whether to predict a case in blocks: on request, or if it is too large. Refuse impossible requests."""
-    is_required = request.scheduler or request.options.settings.block or destination.unfinished.exists()
+    """Return whether to predict a case in blocks: on request, or if it is a slide or too large.
+
+    Refuse impossible requests.
+    """
+    options = request.options
+    is_required = request.scheduler or options.settings.block or options.region or destination.unfinished.exists()
     try:
         _check_blocks(request, paths)
-    except InputError:
-        if is_required:
+    except InputError as error:
+        if options.region:
+            raise InputError(f"--region is predicted in blocks. {error}") from error
+        if is_required or _is_large_slide(request, paths):
             raise
         return False
-    is_large = format_name(paths[0]) in _CHUNKED_FORMATS or math.prod(read(paths[0]).shape) > _MAX_SMALL_FILE_VOXELS
-    if is_required or (is_large and (request.memory or request.workers)):
+    image = read(paths[0])
+    if options.region:
+        Region.load(options.region, image.shape, paths[0])
+    is_large = format_name(paths[0]) in _CHUNKED_FORMATS or math.prod(image.shape) > _MAX_SMALL_FILE_VOXELS
+    if is_required or is_slide(image) or (is_large and (request.memory or request.workers)):
         return True
     try:
-        return memory.estimate_memory(request.model, paths, request.options).least > _usable_memory()
+        return memory.estimate_memory(request.model, paths, options).least > _usable_memory()
     except InputError:  # the image exceeds the size limit for loading it whole
         return is_large
+
+
+def _is_large_slide(request: Request, paths: Sequence[Path]) -> bool:
+    """Return whether the case is a slide that cannot be held whole, so that what keeps it from blocks is the error."""
+    if not paths or format_name(paths[0]) != "tiff" or not is_slide(read(paths[0])):
+        return False
+    try:
+        least = memory.estimate_memory(request.model, paths, request.options).least
+    except InputError:
+        return True
+    return least > (request.memory or _usable_memory())
 
 
 def _check_blocks(request: Request, paths: Sequence[Path]) -> None:
@@ -72,7 +95,8 @@ def _check_blocks(request: Request, paths: Sequence[Path]) -> None:
         raise InputError(f"Results of the task {task.name} are read from whole images, and cannot go with blocks.")
     if model.submodels or not isinstance(preprocessor, PlanPreprocessor) or preprocessor.plan.preprocessing == "nnunet":
         raise InputError("Blocks need a model of Segwright's own preprocessing, or an ensemble with one plan.")
-    shape = read(paths[0]).shape if all(map(is_read_by_box, paths)) else ()
+    is_picture = options.region and all(format_name(path) == "picture" for path in paths)  # decoded whole, once
+    shape = read(paths[0]).shape if is_picture or all(map(is_read_by_box, paths)) else ()
     if len(shape) != len(preprocessor.spacing) or 1 in shape:
         raise InputError(
             f"{paths[0]}: only HDF5, Zarr, N5, TIFF, slices and tiles are read in blocks, "
@@ -135,6 +159,10 @@ class _BlockSizer:
         grain = max(getattr(file.voxels, "grain", 1) * file.voxels.dtype.itemsize for file in self._files)
         self._fixed_bytes = weights + grain * (_CHUNKS_IN_FLIGHT if grain < 2**24 else 3)
         self._input_bytes_per_voxel = _COPIES * sum(file.channels * file.voxels.dtype.itemsize for file in self._files)
+        levels = get_header(self._files[0]).levels
+        self._level_fraction = 1.0
+        if levels:
+            self._level_fraction = math.prod(levels[choose_level(levels, self._resized)]) / math.prod(self._shape)
         self._decoding = model.task.decoding_memory(1, 1, options)
         libraries = _STORAGE_LIBRARY_BYTES + (memory.DECODER_LIBRARY_BYTES if self._decoding.peak else 0)
         self.shared_bytes = memory.library_bytes(model) + libraries
@@ -186,7 +214,7 @@ class _BlockSizer:
         per_voxel += model.task.outputs.channels * (model.labels.overlap + 4 * self._options.probabilities)
         output_layer = 2 * per_voxel * layout.chunk[0] * math.prod(layout.block[1:])
         window = 12 * np.prod(self._window) * model.preprocessor.channels
-        inputs = self._input_bytes_per_voxel * float(np.prod(input_layer))
+        inputs = self._input_bytes_per_voxel * self._level_fraction * float(np.prod(input_layer))
         return self._fixed_bytes + memory.batch_bytes(model, sliding_window) + sums + output_layer + inputs + window
 
     def piece_bytes(self, layout: Layout) -> float:

@@ -11,7 +11,6 @@ from segwright.errors import InputError, format_shape, require_extra
 from segwright.inference.blocks.job import BlockJob, job_model_digest
 from segwright.inference.blocks.steps import Stage, Steps
 from segwright.inference.model import Model
-from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.logs import log
 from segwright.predictions.block_planning import plan_workers
 from segwright.predictions.destinations import Destination
@@ -47,8 +46,7 @@ def predict_in_blocks(
     has_pyramid = format_name(destination.mask) == "ome_zarr"
     build_steps = partial(request.model.task.block_steps or Steps, job, layout, has_pyramid)
     steps = build_steps(request.model)
-    assert isinstance(request.model.preprocessor, PlanPreprocessor)
-    request.model.preprocessor.check_image(steps.header, steps.files.reader(), steps.path)
+    steps.check_image()
 
     scheduler = request.scheduler
     pool = _connect_cluster(request, job, build_steps) if scheduler else _start_threads(request, count, build_steps)

@@ -9,7 +9,8 @@ from segwright.data.images.loading import match_channel_count, read_image
 from segwright.data.images.rules import ReadingRules
 from segwright.preprocessing.tiles import BoxReader, array_reader
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.reading import read
+from segwright.volumes.formats.header import get_header
+from segwright.volumes.slides import read_level
 from segwright.volumes.volume import Volume
 
 _MAX_HELD_VALUES = 2**21
@@ -23,14 +24,26 @@ class ImageFiles:
     paths: tuple[Path, ...]
     channels: int
     reading: ReadingRules
+    level: int = 0
+    """For a slide, the level of its pyramid that is read."""
 
     @cached_property
     def _volumes(self) -> list[Volume]:
-        return [read(path) for path in self.paths]
+        return [read_level(path, self.level) for path in self.paths]
 
     @property
     def shape(self) -> Shape:
         return self._volumes[0].shape
+
+    @property
+    def header(self) -> Volume:
+        return self._volumes[0]
+
+    @property
+    def levels(self) -> tuple[Shape, ...]:
+        """The shapes of the slide's levels, or none if the image is no slide. All its files must have the same."""
+        first, *others = (get_header(volume).levels for volume in self._volumes)
+        return first if all(levels == first for levels in others) else ()
 
     def read(self, box: Box) -> Array:
         """Return the voxels in the box, channels first."""

@@ -18,7 +18,7 @@ from segwright.inference.ensemble import hash_weights
 from segwright.inference.model import Model
 from segwright.inference.options import Options
 from segwright.storage.atomic import atomic_write, make_folder, write_text
-from segwright.storage.digests import data_digest
+from segwright.storage.digests import data_digest, file_digest
 from segwright.storage.formats import require_format
 from segwright.storage.origins import Origin, last_origin, move_recorded
 from segwright.storage.text import read_json
@@ -100,19 +100,13 @@ class Store:
         """Open an image with the geometry and header of `grid`. It knows that a chunk without a file is empty."""
         stored = self.volume(name).voxels
         level = self.level(name)
-        folder = self.image(name) / "0"
 
         def has_content(box: Box) -> bool:
-            return any((folder / key).exists() for key in level.chunk_files(box))
+            return level.stored_bytes(box) > 0
 
         return replace(
             grid, voxels=SparseVoxels(stored.shape, stored.dtype, stored.__getitem__, has_content=has_content)
         )
-
-    def stored_bytes(self, name: str, level: int, box: Box) -> int:
-        """Return the size of the chunk files that store that box."""
-        files = (self.image(name) / str(level) / key for key in self.level(name, level).chunk_files(box))
-        return sum(file.stat().st_size for file in files if file.exists())
 
     def step(self, stage: str, index: Shape = ()) -> Path:
         """Return the file that stores a step's results once it is done. Nesting keeps each folder small."""
@@ -140,11 +134,12 @@ class BlockJob:
 
     def __init__(self, model: Model, images: Sequence[Path], options: Options, folder: Path) -> None:
         self.images = tuple(path.resolve() for path in images)
-        self.options = options
+        self.options = replace(options, region=options.region and options.region.resolve())
         self.store = Store(folder.resolve())
+        region = {"region": file_digest(options.region)} if options.region else {}
         self.digests = {
             "model": job_model_digest(model),
-            "options": data_digest(_list_given_options(options))[:_DIGEST_LENGTH],
+            "options": data_digest(_list_given_options(options) | region)[:_DIGEST_LENGTH],
             "input": data_digest(list(map(sample_checksum, images)))[:_DIGEST_LENGTH],
         }
         self._digest = data_digest(self.digests)[:_DIGEST_LENGTH]
@@ -239,4 +234,6 @@ class BlockJob:
 def _list_given_options(options: Options) -> dict[str, object]:
     defaults = vars(Options())
     flags = {key: value for key, value in vars(options).items() if key != "settings" and value != defaults[key]}
+    if options.region:
+        flags["region"] = options.region.name
     return flags | options.settings.model_dump(mode="json", exclude_unset=True, exclude={"name"})

@@ -5,8 +5,8 @@ import operator
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property, partial, reduce
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial, reduce
 from itertools import chain
 from typing import Any, ClassVar
 from zipfile import BadZipFile
@@ -15,22 +15,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from segwright.inference.blocks.areas import Area, Cells, Region
 from segwright.inference.blocks.job import BlockJob, Layout
 from segwright.inference.model import Model
 from segwright.inference.prediction import quantise
 from segwright.inference.preprocessor import PlanPreprocessor
 from segwright.inference.sources import file_source
 from segwright.logs import log
+from segwright.preprocessing.glass import surround_tissue
 from segwright.preprocessing.image_files import ImageFiles
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.preprocessing.normalisation import is_per_image
 from segwright.preprocessing.pipeline import CROP_MARGIN, normalise_channel
 from segwright.preprocessing.robust import ImageMeasurements, measure_image
+from segwright.preprocessing.slides import sample_tissue, survey_slide
 from segwright.preprocessing.statistics import BoxStatistics
+from segwright.preprocessing.tiles import array_reader
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.reading import read
 from segwright.volumes.resampling import Resize
+from segwright.volumes.slides import choose_level
 from segwright.volumes.volume import Volume
 
 Results = dict[str, Array]
@@ -64,6 +68,7 @@ class Steps:
         assert isinstance(model.preprocessor, PlanPreprocessor)
         self.model = model
         self.task = model.task
+        self.preprocessor = model.preprocessor
         self.plan = model.preprocessor.plan
         self.options = job.options
         self.store = job.store
@@ -71,6 +76,7 @@ class Steps:
         self.has_pyramid = has_pyramid
         self.path = job.images[0]
         self.files = ImageFiles(job.images, model.preprocessor.channels, model.preprocessor.reading)
+        self.open_level = cache(self.store.level)
 
     def encode(self, scores: Tensor) -> Array:
         """Return what is stored for a tile of scores, channels first."""
@@ -94,9 +100,18 @@ class Steps:
         """Return for each voxel the number, from 1, of its likeliest class of objects, if objects have classes."""
         return None
 
+    def check_image(self) -> None:
+        """Refuse an image that the model cannot take, and warn of an unusual one. A slide's warnings come later."""
+        if self.is_slide:
+            self.files.read_corner(Box.of(self.layout.shape))
+        else:
+            self.preprocessor.check_image(self.header, self.files.reader(), self.path)
+
     def stages(self) -> Iterator[Stage]:
         """Yield all the stages, in order."""
-        if self.plan.preprocessing == "robust":
+        if self.is_slide:
+            yield Stage("survey")
+        elif self.plan.preprocessing == "robust":
             yield Stage("sample")
         elif self.plan.crop or any(map(is_per_image, self.plan.normalisation)):
             yield Stage("measure", self.layout.pieces, "measuring")
@@ -136,19 +151,41 @@ class Steps:
 
     @cached_property
     def header(self) -> Volume:
-        return read(self.path)
+        return self.files.header
+
+    @cached_property
+    def is_slide(self) -> bool:
+        """Whether glass is skipped. A job that a release began without a survey goes on without one."""
+        is_unsurveyed = self.store.step("begin").exists() and not self.store.step("survey").exists()
+        return bool(self.files.levels) and not is_unsurveyed
+
+    @cached_property
+    def area(self) -> Area:
+        """The part that is predicted: all that a region outlines, or else a slide's tissue, or else everything."""
+        if self.options.region:
+            return Region.load(self.options.region, self.layout.shape, self.path)
+        return Cells(self.store.results("survey", (), "cells")[0], self.layout.shape) if self.is_slide else Area()
 
     @cached_property
     def inverse(self) -> InverseTransform:
         crop = Box.of(self.layout.shape)
-        if self.plan.preprocessing == "robust":
+        if self.plan.preprocessing == "robust" and not self.is_slide:
             crop = self._load(ImageMeasurements, "sample").crop
-        elif self.plan.crop:
+        elif self.plan.crop and not self.is_slide:
             content = self._load(BoxStatistics, "pool").content
             crop = Box(*content).grown(CROP_MARGIN).clipped(crop.shape) if content else crop
         grids = self.model.preprocessor.grids(self.header, self.path)
         resize = Resize(crop.shape, grids.network_shape(crop.shape, self.path, math.inf))
         return InverseTransform(grids.orientation, crop, resize)
+
+    @cached_property
+    def _input(self) -> tuple[ImageFiles, InverseTransform]:
+        """What the network's input is read from, and its transform. Of a slide, the coarsest level that will do."""
+        if not self.is_slide:
+            return self.files, self.inverse
+        shape = self.inverse.resize.new
+        files = replace(self.files, level=choose_level(self.files.levels, shape))
+        return files, replace(self.inverse, crop=Box.of(files.shape), resize=Resize(files.shape, shape))
 
     @cached_property
     def pyramid_steps(self) -> list[Shape]:
@@ -180,8 +217,30 @@ class Steps:
         """Return the size of the chunks that the step wrote, to its first image and to the probabilities."""
         if not stage.grid or not stage.images:
             return {"bytes": np.array(0)}
-        sizes = (self.store.stored_bytes(name, stage.level or 0, stage.grid.box(index)) for name in stage.images)
+        sizes = (self.open_level(name, stage.level or 0).stored_bytes(stage.grid.box(index)) for name in stage.images)
         return dict(zip(("bytes", "probability_bytes"), map(np.array, sizes), strict=False))
+
+    def _survey(self) -> Results:
+        """Find a slide's tissue, and measure the intensities of that alone."""
+        tissue = survey_slide(self.files)
+        files, _ = self._input
+        sample = sample_tissue(files, tissue)
+        rules = self.plan.normalisation
+        found: ImageMeasurements | BoxStatistics
+        if self.plan.preprocessing == "robust":
+            found = measure_image(array_reader(sample), sample.shape[1:], rules, crop=False)
+        else:
+            found = BoxStatistics.measure(
+                sample, Box.of(sample.shape[1:]), files.read_corner(Box.of(files.shape)), rules
+            )
+        if tissue.any():
+            log.info(
+                "%s: %.0f%% is tissue, which is read at level %d.", self.path.name, 100 * tissue.mean(), files.level
+            )
+            self.preprocessor.check_image(replace(files.header, voxels=sample), array_reader(sample), self.path)
+        elif not self.options.region:
+            log.warning("%s shows only glass, so its mask is empty. --region outlines a part to predict.", self.path)
+        return {"cells": surround_tissue(tissue), "found": np.array(found.model_dump_json())}
 
     def _sample(self) -> Results:
         measured = measure_image(self.files.reader(), self.layout.shape, self.plan.normalisation, crop=self.plan.crop)
@@ -198,7 +257,8 @@ class Steps:
         return {"found": np.array(reduce(BoxStatistics.__add__, parts).model_dump_json())}
 
     def _load(self, kind: Any, stage: str, index: Shape = ()) -> Any:
-        return kind.model_validate_json(self.store.results(stage, index, "found")[0].item())
+        (found,) = self.store.results("survey" if self.is_slide else stage, index, "found")
+        return kind.model_validate_json(found.item())
 
     @cached_property
     def _normalise(self) -> Callable[[Array], Tensor]:
@@ -207,7 +267,8 @@ class Steps:
         if self.plan.preprocessing == "robust":
             return partial(self._load(ImageMeasurements, "sample").normalise, normalisations=rules)
         fixed = self._load(BoxStatistics, "pool").fix(rules) if any(map(is_per_image, rules)) else rules
-        corner = self.files.read_corner(self.inverse.crop).ravel()
+        files, inverse = self._input
+        corner = files.read_corner(inverse.crop).ravel()
         return lambda values: torch.stack([channel for channel, _ in map(normalise_channel, values, fixed, corner)])
 
     def _backgrounds(self) -> dict[str, Array]:
@@ -223,18 +284,22 @@ class Steps:
         block = self.layout.blocks.box(index)
         backgrounds = self._backgrounds()
         encoders = {self.first_images[0]: self.encode, "probabilities": self._encode_probabilities}
-        levels = {name: self.store.level(name) for name in backgrounds}
-        tiles = self._predict_tiles(block)
+        parts = self.area.split(block)
+        is_zero = not any(values.any() for values in backgrounds.values())  # a chunk that is not written reads as 0
+        tiles = chain.from_iterable(map(self._predict_tiles, parts))
         waiting: list[tuple[Box, Tensor]] = []
         depth = self.layout.chunk[0]
         for first in range(block.start[0], block.stop[0], depth):  # only one layer of chunks is in memory at a time
             layer = block.along(0, first, min(first + depth, block.stop[0]))
+            if is_zero and all(0 in (part & layer).shape for part in parts):
+                continue
             arrays = {name: np.full((len(values), *layer.shape), values) for name, values in backgrounds.items()}
             for box, scores in _take_layer(layer, waiting, tiles):
                 for name in arrays:
                     arrays[name][:, *box.within(layer).slices] = encoders[name](scores)
-            for name, level in levels.items():
-                level.put(layer, arrays.pop(name))
+            for name, background in backgrounds.items():
+                self.area.clear_outside(arrays[name], layer, background)
+                self.open_level(name).put(layer, arrays.pop(name))
 
     def _encode_probabilities(self, scores: Tensor) -> Array:
         return quantise(scores) if self.options.settings.store == "uint8" else scores.cpu().numpy()
@@ -248,7 +313,7 @@ class Steps:
         back = Resize(self.inverse.resize.new, self.inverse.resize.old)  # from the network's grid to the input's
         region = back.source(wanted)
         extent = self.model.sliding_window(back.old, self.options, region).extent
-        source = file_source(self.files, self.inverse, self._normalise, region.grown(extent))
+        source = file_source(*self._input, self._normalise, region.grown(extent))
         for box, scores in back.tiles(self.model.predict_slabs(source, back.old, self.options, region=region), wanted):
             yield box.moved(crop.start), scores
 

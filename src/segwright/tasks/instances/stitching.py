@@ -229,6 +229,10 @@ class InstanceSteps(Steps):
     def open_types(self) -> Volume | None:
         return self.store.on_grid("types", self.header) if self._class_channels else None
 
+    @cached_property
+    def _maps(self) -> Volume:
+        return self.store.volume("maps")
+
     @property
     def _class_channels(self) -> slice | None:
         return self.task.plan.maps.spans.get("classes")
@@ -243,21 +247,34 @@ class InstanceSteps(Steps):
         piece = self.layout.pieces.box(index)
         context = piece.grown(self.layout.halo).clipped(self.layout.shape)
         core = piece.within(context)
-        maps = self.task.wrap_maps(self.store.volume("maps").read(context), self.inverse)
-        maps = replace(maps, content=(context & self.inverse.crop).within(context))
+        is_agglomerated = self.decoder.name == "agglomeration"
+        faces = {axis: core.along(axis, first, first + 1) for axis, first in enumerate(core.start) if is_agglomerated}
         results = {"edges": np.zeros((0, 4), np.int64)}
-        if self.decoder.name == "agglomeration":
+        filled = self.area.bound(piece)
+        if not filled:
+            results |= {f"affinity{axis}": np.zeros(face.shape, np.uint8) for axis, face in faces.items()}
+            blank = np.broadcast_to(np.int32(0), context.shape)
+            return {"moments": np.zeros((1, 1 + len(index))), **read_faces(blank, core), **results}
+        decoded = context if is_agglomerated else filled.grown(self.layout.halo) & context
+        maps = self.task.wrap_maps(self._maps.read(decoded), self.inverse)
+        maps = replace(maps, content=(decoded & self.inverse.crop).within(decoded))
+        if is_agglomerated:
             ids, results["edges"] = maps.decode_fragments(self.decoder, core)
-            for axis, first in enumerate(core.start):
-                results[f"affinity{axis}"] = maps.nearest_affinity(axis)[core.along(axis, first, first + 1).slices]
+            results |= {f"affinity{axis}": maps.nearest_affinity(axis)[face.slices] for axis, face in faces.items()}
         else:
             ids = maps.decode(self.decoder)
-        self.store.level("parts").put(piece, ids[None, *core.slices])
+        self.area.clear_outside(ids[None], decoded, 0)
+        inner = filled.within(decoded).slices
+        self.open_level("parts").put(filled, ids[None, *inner])
         if self._class_channels:
-            types = 1 + maps.values[self._class_channels, *core.slices].argmax(0, keepdims=True)
-            self.store.level("types").put(piece, types.astype(np.uint8))
-        objects = join_sides(ids, self.decoder)
-        return {"moments": compute_moments(objects[core.slices], piece.start), **read_faces(objects, core), **results}
+            types = 1 + maps.values[self._class_channels, *inner].argmax(0, keepdims=True)
+            self.open_level("types").put(filled, types.astype(np.uint8))
+        objects = np.zeros(context.shape, ids.dtype)
+        objects[decoded.within(context).slices] = join_sides(ids, self.decoder)
+        moments = compute_moments(objects[filled.within(context).slices], filled.start)
+        edges = results["edges"]
+        results["edges"] = edges[np.isin(edges[:, :2], np.flatnonzero(moments[:, 0])).all(1)]  # within the area
+        return {"moments": moments, **read_faces(objects, core), **results}
 
     def _merge(self, index: Shape, level: int) -> Results:
         return self.octree.merge(level, index)
@@ -265,11 +282,15 @@ class InstanceSteps(Steps):
     def _count(self) -> Results:
         total = self.octree.count_objects()
         largest = 2 * total if self.decoder.name == "polarity" else total
-        self.create_image("mask", 1, id_type(largest))
+        dtype: np.dtype[Any] = id_type(largest)
+        is_signed = self.is_slide and dtype == np.uint32 and largest < 2**31  # QuPath does not support uint32
+        self.create_image("mask", 1, np.dtype(np.int32) if is_signed else dtype)
         return {"total": np.array(total)}
 
     def _number(self, index: Shape) -> None:
-        piece = self.layout.pieces.box(index)
+        piece = self.area.bound(self.layout.pieces.box(index))
+        if not piece:
+            return
         ids, numbers = self.octree.final_numbers(index)
         mask = self.store.level("mask")
         parts = self.store.volume("parts").read(piece)

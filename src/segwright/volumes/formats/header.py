@@ -11,7 +11,7 @@ import numpy as np
 from segwright.errors import InputError
 from segwright.logs import log
 from segwright.volumes.base import BaseVolume, Voxels
-from segwright.volumes.box import Array
+from segwright.volumes.box import Array, Shape
 
 MM_PER_UNIT = {
     unit: size
@@ -87,6 +87,8 @@ class ImageHeader:
     """The scale of each spatial axis, or empty. The volume has a voxel size only if every scale has a known unit."""
     former_spacing: tuple[float, ...] | None = None
     """The spacing in mm under reader version 1: None if the same as the current one, () if that version finds none."""
+    levels: tuple[Shape, ...] = ()
+    """For a whole slide, the shape of each level, finest first. Empty for any other image."""
     orientation: int = 1
     """The value of the Orientation tag by which the voxels were rotated upright."""
     viewers_ignore_orientation: bool = True

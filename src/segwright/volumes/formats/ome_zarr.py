@@ -1,7 +1,7 @@
 """OME-Zarr 0.1 to 0.5 (the finest level of the first image) and plain Zarr, with axes (y, x) or (z, y, x)."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -48,10 +48,12 @@ class ZarrHeader(ImageHeader):
 class Level(ArrayWriter):
     """One level of an image from `create`. Several processes may write at once, if their boxes share no chunk."""
 
-    def chunk_files(self, box: Box) -> Iterator[str]:
-        """Yield the paths, within the level, of the chunks that a box touches. An empty chunk has no file."""
+    def stored_bytes(self, box: Box) -> int:
+        """Return the size of the files of the chunks that a box touches. An empty chunk has no file."""
         stored = Box.from_key(self.make_key(box), self.array.shape)
-        return map(self.array.metadata.encode_chunk_key, Blocks(self.array.shape, self.array.chunks).touching(stored))
+        keys = map(self.array.metadata.encode_chunk_key, Blocks(self.array.shape, self.array.chunks).touching(stored))
+        files = (self.array.store.root / key for key in keys)
+        return sum(file.stat().st_size for file in files if file.exists())
 
 
 def read(path: Path, *, label: bool) -> BaseVolume:

@@ -22,7 +22,7 @@ from segwright.volumes.formats.axes import ChannelsFirst, arrange_axes, unfold_t
 from segwright.volumes.formats.guards import capture_log, wrap_errors
 from segwright.volumes.formats.header import Scale, get_header, make_volume
 from segwright.volumes.formats.names import SOFTWARE, container, image_number
-from segwright.volumes.formats.orientation_tag import invert_orientation, orient_volume
+from segwright.volumes.formats.orientation_tag import SWAPS_AXES, invert_orientation, orient_volume
 from segwright.volumes.formats.tiff_header import ORIENTATION_TAG, SIGNED_OFFSET, TiffHeader, read_header
 from segwright.volumes.formats.tiff_images import (
     ImageSummary,
@@ -31,6 +31,8 @@ from segwright.volumes.formats.tiff_images import (
     find_ome_image,
     require_pages,
 )
+from segwright.volumes.formats.tiff_levels import list_levels, open_level
+from segwright.volumes.formats.tiff_pyramid import write_pyramid
 
 ORDER = "zyx"
 _Opener = Callable[[], tifffile.TiffFile]
@@ -83,8 +85,8 @@ def _copy_mapped(mapped: Any, key: tuple[slice, ...]) -> Array:
 
 
 @_require_all_pages()
-def read(path: Path, *, label: bool) -> BaseVolume:
-    """Return the file's main image, rotated upright by its Orientation tag."""
+def read(path: Path, *, label: bool, level: int = 0) -> BaseVolume:
+    """Return the file's main image, or that level of a slide, rotated upright by its Orientation tag."""
     number = image_number(path)
     path = container(path)
     opener = partial(tifffile.TiffFile, path)
@@ -98,6 +100,11 @@ def read(path: Path, *, label: bool) -> BaseVolume:
             file = stack.enter_context(opener())
         series, voxels = _choose_series(file, opener, path)
         header = read_header(file, series, ome, voxels, path)
+        levels = list_levels(file, series)
+        if levels:
+            voxels = open_level(opener, file.series.index(series), level, levels[level])
+            step = -1 if header.orientation in SWAPS_AXES else 1
+            header = replace(header, levels=tuple(each.keyframe.shaped[2:4][::step] for each in levels))
         lacks_spacing = header.is_imagej and len(voxels.spatial) == 3 and "spacing" not in (file.imagej_metadata or {})
     if lacks_spacing and not header.plane_kind and not label:
         log.info("%s states no spacing along z, which in ImageJ means a step of 1 %s.", path, header.scales[0].unit)
@@ -125,7 +132,8 @@ def count_images(path: Path) -> int:
 
 def _choose_series(file: Any, opener: _Opener, path: Path) -> tuple[Any, ChannelsFirst]:
     pages = _find_split_stack(file.series)
-    index = 0 if pages else choose_main_image([_summarise(series) for series in file.series], path)
+    is_scan = file.is_svs or file.is_ndpi  # the slide comes before its label and other photos
+    index = 0 if pages or is_scan else choose_main_image([_summarise(series) for series in file.series], path)
     series = file.series[index]
     require_pages(series, path)
     layout = series.keyframe if pages and series.kind == "generic" else series
@@ -156,7 +164,10 @@ def _find_split_stack(all_series: Sequence[Any]) -> list[list[int]]:
 
 
 def write(volume: BaseVolume, path: Path) -> None:
-    """Write an ImageJ TIFF, or an OME-TIFF if the name asks for one or ImageJ's format cannot hold the volume."""
+    """Write an ImageJ TIFF, or an OME-TIFF if the name asks for one or ImageJ's format cannot hold the volume.
+
+    The mask of a slide is a pyramidal OME-TIFF.
+    """
     # The mask is stored and tagged like its image, so that the two also align in viewers that ignore the tag.
     header = volume.header if isinstance(volume.header, TiffHeader) else TiffHeader()
     volume = orient_volume(volume, invert_orientation(header.orientation))
@@ -180,9 +191,14 @@ def write(volume: BaseVolume, path: Path) -> None:
     options: dict[str, Any] = {"software": SOFTWARE, "photometric": "rgb" if is_rgb else "minisblack"}
     if header.orientation != 1:
         options["extratags"] = [(ORIENTATION_TAG, "H", 1, header.orientation, False)]
-    if ".ome." in path.name.lower() or lacks_a_size or is_large or array.dtype not in _IMAGEJ_TYPES:
+    is_named_ome = ".ome." in path.name.lower()
+    ome_sizes = {f"PhysicalSize{axis}": size * 1e3 for axis, size in sizes.items()}
+    if source.levels and spatial == "YX" and not is_rgb and (is_named_ome or not in_memory):
+        write_pyramid(volume, path, metadata | ome_sizes, options)
+        return
+    if is_named_ome or lacks_a_size or is_large or array.dtype not in _IMAGEJ_TYPES:
         options |= {"ome": True, "bigtiff": is_large}
-        metadata |= {f"PhysicalSize{axis}": size * 1e3 for axis, size in sizes.items()}
+        metadata |= ome_sizes
         if interval.seconds:
             metadata["TimeIncrement"] = interval.seconds
     else:

@@ -26,6 +26,7 @@ _MAX_SMOOTH_LUT_STEP = 8  # the mean colour difference between neighbouring entr
 SIGNED_OFFSET = (-32768.0, 1.0)  # the calibration by which ImageJ keeps signed 16-bit values as unsigned ones
 _POLYNOMIAL_CODES = range(4)  # ImageJ's numbers for a straight line, and for degrees 2 to 4
 _COUNTER = re.compile(r"\b[czt]:\d+")  # Bio-Formats labels a plane "c:1/3 z:1/20 - TITLE"
+_APERIO_MICRONS = re.compile(r"\|\s*MPP\s*=\s*(\d*[.,]?\d+)")
 _ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})")
 
 
@@ -57,6 +58,8 @@ def read_header(file: Any, series: Any, ome: OmeImage | None, voxels: ChannelsFi
         header = _add_ome(header, ome, voxels, path)
     elif imagej:
         header = _add_imagej(header, imagej, page, voxels)
+    elif file.is_svs:
+        header = _add_aperio(header, page.description)
     if not any(scale.mm for scale in header.scales):
         header = _add_resolution(header, page)
     dims = len(voxels.spatial)
@@ -117,6 +120,14 @@ def _add_imagej(header: TiffHeader, metadata: dict[str, Any], page: Any, voxels:
     if "spacing" in metadata and page.resolutionunit == RESUNIT.NONE:  # in pixels
         return replace(header, scales=scales)
     return header
+
+
+def _add_aperio(header: TiffHeader, description: str) -> TiffHeader:
+    microns = _APERIO_MICRONS.search(description)
+    if not microns:
+        return header
+    scale = Scale(float(microns[1].replace(",", ".")), "um")
+    return replace(header, scales=(Scale(), scale, scale), former_spacing=())
 
 
 def _add_resolution(header: TiffHeader, page: Any) -> TiffHeader:
