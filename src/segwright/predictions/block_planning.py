@@ -32,6 +32,7 @@ from segwright.volumes.slides import choose_level, is_slide
 
 _MAX_SMALL_FILE_VOXELS = 2**21  # a small unchunked file is loaded whole
 _CHUNKED_FORMATS = ("ome_zarr", "n5", "tiles")
+_FORMATS_IN_PARTS = ("geojson", "rois", "coco")  # written from a lazy mask
 _USABLE_MEMORY_FRACTION = 0.8
 _HEADROOM_TO_KEEP_FREED_MEMORY = 2.5  # freed memory that is kept is not always reused
 _REMOTE_WORKER_BYTES = 4e9
@@ -107,7 +108,7 @@ def _check_blocks(request: Request, paths: Sequence[Path]) -> None:
     keeps_largest = not all(isinstance(step, StrayRemoval) for step in model.postprocessing)  # blocks keep the strays
     for feature, is_requested in (
         ("--uncertainty", options.uncertainty),
-        ("--format", options.format),
+        (f"--format {options.format}", options.format and options.format not in _FORMATS_IN_PARTS),
         ("--confidence", options.confidence),
         ("--overlays", request.draw_overlay),
         ("output_scale", set(options.settings.output_scale or ()) - {1}),

@@ -14,6 +14,7 @@ from segwright.inference.model import Model
 from segwright.logs import log
 from segwright.predictions.block_planning import plan_workers
 from segwright.predictions.destinations import Destination
+from segwright.predictions.mask_formats import save_in_format
 from segwright.predictions.request import Request
 from segwright.predictions.tables import write_rows
 from segwright.reports.progress import show_progress
@@ -43,7 +44,8 @@ def predict_in_blocks(
     origin = request.origin(case)
     job.discard_other_job()
     layout, count = plan_workers(request, job)
-    has_pyramid = format_name(destination.mask) == "ome_zarr"
+    form = request.options.format
+    has_pyramid = not form and format_name(destination.mask) == "ome_zarr"
     build_steps = partial(request.model.task.block_steps or Steps, job, layout, has_pyramid)
     steps = build_steps(request.model)
     steps.check_image()
@@ -69,11 +71,18 @@ def predict_in_blocks(
                 log.info("Resuming: %s block(s) are finished.", f"{finished:,}")
             job.begin(layout)
             steps.run_all(run_stage)
-            finish(job.store.on_grid("mask", steps.header), steps.open_types())
+            mask = job.store.on_grid("mask", steps.header)
+            classes = finish(mask, steps.open_types())
             if destination.case_table:
                 write_rows(destination.case_table, steps.case_table(), origin)
-            for image, path in (*destination.maps.items(), ("mask", destination.mask)):
+            for image, path in destination.maps.items():
                 job.deliver(image, path, origin)
+            if form:
+                save_in_format(
+                    form, mask, request.cases[case][0], steps.task, destination.mask, job.sign(origin), classes
+                )
+            else:
+                job.deliver("mask", destination.mask, origin)
             job.clear(keep_record=True)
     except (InputError, OSError) as error:
         if not job.store.record.exists():

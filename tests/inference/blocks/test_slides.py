@@ -1,9 +1,13 @@
+import io
 import json
+import re
+import struct
 
 import numpy as np
 import pytest
 import tifffile
 import toy
+from PIL import Image
 
 import segwright
 from segwright.data.images.rules import CURRENT_RULES
@@ -214,3 +218,39 @@ def test_a_pyramids_channels_are_read_from_pages_or_planes(tmp_path, options):
     slide.save(tmp_path / "b.ome.tif")
     for name in ("a.ome.tif", "b.ome.tif"):
         np.testing.assert_array_equal(read_level(tmp_path / name, 1).array, image[:, ::2, ::2])
+
+
+def write_ndpi(path, pictures):
+    """Each picture is one JPEG with restart markers, in a directory whose offsets have 64 bits."""
+    data, link = bytearray(b"II*\0" + bytes(8)), 4
+    for magnification, picture in pictures.items():
+        stream = io.BytesIO()
+        Image.fromarray(picture).save(stream, "JPEG", subsampling=0, restart_marker_blocks=8)
+        jpeg = stream.getvalue()
+        starts = [jpeg.index(b"\xff\xda") + 14, *(match.end() for match in re.finditer(rb"\xff[\xd0-\xd7]", jpeg))]
+        extras = len(data)
+        data += struct.pack(f"<4H2I16s{len(starts)}I", 8, 8, 8, 0, 2000 * abs(magnification), 2, b"Hamamatsu", *starts)
+        height, width, _ = picture.shape
+        numbers = {256: width, 257: height, 259: 7, 262: 6, 273: len(data), 277: 3, 278: height, 279: len(jpeg)}
+        tags = [(tag, 4, 1, value) for tag, value in (numbers | {296: 3, 65420: 1}).items()]
+        tags += [(258, 3, 3, extras), (271, 2, 10, extras + 16), (282, 5, 1, extras + 8), (283, 5, 1, extras + 8)]
+        tags += [(65421, 11, 1, int(np.float32(magnification).view(np.uint32))), (65426, 4, len(starts), extras + 32)]
+        data += jpeg + bytes(len(jpeg) % 2)
+        struct.pack_into("<Q", data, link, len(data))
+        data += struct.pack("<H", len(tags)) + b"".join(struct.pack("<HHII", *tag) for tag in sorted(tags))
+        link = len(data)
+        data += bytes(8 + 4 * len(tags))
+    path.write_bytes(data)
+
+
+def test_an_ndpi_has_its_pixel_size_and_levels_and_not_its_macro_image(tmp_path):
+    image = np.kron(np.random.default_rng(0).integers(60, 200, (8, 16, 3), np.uint8), np.ones((32, 32, 1), np.uint8))
+    write_ndpi(tmp_path / "a.ndpi", {40: image, 10: shrink(image, 4), -1: np.zeros((320, 640, 3), np.uint8)})
+    slide = segwright.read(tmp_path / "a.ndpi")
+    assert slide.spacing == pytest.approx((0.00025, 0.00025))
+    np.testing.assert_allclose(
+        slide.read(Box((20, 70), (256, 500))), image[20:, 70:500].transpose(2, 0, 1) + 0.0, atol=3
+    )
+    level = read_level(tmp_path / "a.ndpi", 1)
+    np.testing.assert_allclose(level.array, shrink(image, 4).transpose(2, 0, 1) + 0.0, atol=3)
+    assert level.spacing == pytest.approx((0.001, 0.001))

@@ -196,12 +196,16 @@ class BlockJob:
     def count_finished_blocks(self, layout: Layout) -> int:
         return sum(self.store.step("predict", index).exists() for index in layout.blocks)
 
+    def sign(self, origin: Origin) -> Origin:
+        """Return the origin of a result, with the mark by which `has_written` knows it."""
+        return origin.model_copy(update={"job": self._digest})
+
     def deliver(self, name: str, path: Path, origin: Origin) -> None:
         """Move the named image to its output path. A Zarr is only renamed; other formats are written box by box."""
         image = self.store.image(name)
         if not image.exists() and self.has_written(path):
             return
-        origin = origin.model_copy(update={"job": self._digest})
+        origin = self.sign(origin)
         if format_name(path) != "ome_zarr":
             save_result(self.store.on_grid(name, read(self.images[0])), path, origin)
             return

@@ -80,13 +80,11 @@ class Steps:
 
     def encode(self, scores: Tensor) -> Array:
         """Return what is stored for a tile of scores, channels first."""
-        labels = self.task.labels
-        return labels.to_stored(labels.to_values(self.task.decide(scores).cpu().numpy()))
+        return self._encode_classes(self.task.decide(scores).cpu().numpy())
 
     def encode_background(self) -> Array:
         """Return what is stored for a voxel that was cropped away, shaped (channels, 1, ...)."""
-        labels = self.task.labels
-        return labels.to_stored(labels.to_values(np.zeros((1,) * len(self.layout.shape), np.int32)))
+        return self._encode_classes(np.zeros((1,) * len(self.layout.shape), np.int32))
 
     def decoding_stages(self) -> Iterator[Stage]:
         """Yield the stages that compute the image `mask` from the output of the `predict` stage."""
@@ -300,6 +298,11 @@ class Steps:
             for name, background in backgrounds.items():
                 self.area.clear_outside(arrays[name], layer, background)
                 self.open_level(name).put(layer, arrays.pop(name))
+
+    def _encode_classes(self, classes: Array) -> Array:
+        """Return the classes as a mask's file has them, or as the label values from which outlines are drawn."""
+        values = self.task.labels.to_values(classes)
+        return values[None] if self.options.format else self.task.labels.to_stored(values)
 
     def _encode_probabilities(self, scores: Tensor) -> Array:
         return quantise(scores) if self.options.settings.store == "uint8" else scores.cpu().numpy()
