@@ -1,7 +1,7 @@
 """Tell a slide's tissue from its glass, in cells of a coarse level. What is in doubt counts as tissue.
 
-In bright field, glass is bright, grey and flat, apart from faint specks of dust. In dark field, it is no brighter than
-the noise of the darkest parts.
+In bright field, glass is bright, grey and flat, apart from faint specks of dust. In dark field, it is as dark and as
+flat as the darkest parts.
 """
 
 import numpy as np
@@ -23,13 +23,15 @@ _MAX_SPECK_CELLS = 8
 _NOISE_FACTOR = 2.5
 _DARKEST = 0.05
 _MAX_DARK_FRACTION = 0.04  # of the range of a dark field
+_MAX_DARK_SHADE = 0.2  # of the darkest level, as uneven light makes it
+_MIN_SIGNAL_TO_NOISE = 5
 _MARGIN_CELLS = 2
 _BRIDGED_CELLS = 4  # gaps of twice this, beyond the margins, are closed: a fat cell looks like glass inside
 
 
 def find_tissue(lows: Array, highs: Array, dtype: np.dtype[np.generic]) -> Array:
     """Return which cells show tissue, from their lowest and highest averaged pixels, shaped (channels, y, x)."""
-    is_scanned = highs.any(0)
+    is_scanned = np.asarray(highs.any(0))
     if not is_scanned.any():
         return is_scanned
     is_bright = len(highs) == 3 and dtype == np.uint8 and np.median(highs[:, is_scanned]) > _WHITE / 2
@@ -67,10 +69,14 @@ def _find_dark_glass(lows: Array, highs: Array, dtype: np.dtype[np.generic]) -> 
     has_signal = False
     for low, high in zip(lows, highs, strict=True):
         level = np.quantile(high, _DARKEST)
-        noise = _NOISE_FACTOR * np.median((high - low)[high <= level])
-        top = high.max()
-        if top > 2 * level:
+        step = float(dtype.kind != "f")  # rounding may add one
+        flat = max(_NOISE_FACTOR * np.median((high - low)[high <= level]), step)
+        shade = max(_MAX_DARK_SHADE * level, flat)
+        signal = high.max() - level
+        if signal > _MIN_SIGNAL_TO_NOISE * flat:
             has_signal = True
-            noise = min(noise, _MAX_DARK_FRACTION * (top - level))
-        is_glass &= high <= level + max(noise, dtype.kind != "f")
+            limit = max(_MAX_DARK_FRACTION * signal, step)
+            flat = min(flat, limit)
+            shade = min(shade, limit)
+        is_glass &= (high - low <= flat) & (np.abs(high - level) <= shade)
     return is_glass & has_signal

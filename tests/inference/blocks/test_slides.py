@@ -20,7 +20,7 @@ from segwright.preprocessing.image_files import ImageFiles
 from segwright.preprocessing.slides import survey_slide
 from segwright.volumes.box import Box
 from segwright.volumes.objects import find_boxes
-from segwright.volumes.slides import read_level
+from segwright.volumes.slides import is_slide, read_level
 from segwright.volumes.sparse import is_blank
 
 PATCH = np.tile(toy.cells((56, 64), 9)[0], (2, 2))
@@ -134,11 +134,11 @@ def test_a_model_of_classes_reads_the_level_of_its_pixel_size(tmp_path, monkeypa
 @pytest.mark.parametrize("decoder", ["flow", "watershed"])
 def test_a_region_of_a_small_picture_is_that_part_of_its_mask(cell_run, tmp_path, decoder):
     toy.save(tmp_path / "a.png", PATCH)
-    region = write_region(tmp_path / "region.geojson", (0, 0), (200.5, 0), (0, 100.25))
+    region = write_region(tmp_path / "region.geojson", (0, 0), (200.2, 0), (0, 100.1))
     options = {"tta": "none", "settings": FAST["settings"] | {"decoder.name": decoder}}
     (path,) = segwright.predict(cell_run, tmp_path / "a.png", tmp_path / "out", region=region, **options)
     rows, columns = np.indices(PATCH.shape) + 0.5
-    inside = 2 * rows + columns < 200.4
+    inside = 2 * rows + columns < 200.2
     mask = segwright.read(path).array[0]
     assert not mask[~inside].any()
     assert_same_objects(mask, segwright.load(cell_run).predict(PATCH, **options).array[0] * inside)
@@ -176,6 +176,7 @@ def test_fat_and_a_lone_nucleus_are_tissue_and_dust_is_not(tmp_path):
 
 def test_a_dim_cell_beside_bright_tissue_is_kept_in_dark_field(tmp_path):
     image = np.random.default_rng(0).normal(500, 20, (1024, 1024)).astype(np.uint16)
+    image += np.linspace(0, 60, 1024, dtype=np.uint16)  # uneven light
     image[:200, :200] += 30000
     image[800:820, 800:820] += 60
     cells = predicted_cells(tmp_path / "a.tif", image)
@@ -204,6 +205,8 @@ def test_an_svs_has_its_pixel_size_and_levels_and_not_its_photos(tmp_path, caplo
     np.testing.assert_array_equal(slide.read(Box((60, 100), (300, 410))), image[60:, 100:].transpose(2, 0, 1))
     np.testing.assert_array_equal(read_level(tmp_path / "a.svs", 1).array, shrink(image, 4).transpose(2, 0, 1))
     assert not caplog.records
+    tifffile.imwrite(tmp_path / "patch.tif", image, **options)
+    assert not is_slide(segwright.read(tmp_path / "patch.tif"))
 
 
 @pytest.mark.parametrize("options", [{"photometric": "minisblack"}, {"photometric": "rgb", "planarconfig": "separate"}])
@@ -235,6 +238,7 @@ def write_ndpi(path, pictures):
         tags = [(tag, 4, 1, value) for tag, value in (numbers | {296: 3, 65420: 1}).items()]
         tags += [(258, 3, 3, extras), (271, 2, 10, extras + 16), (282, 5, 1, extras + 8), (283, 5, 1, extras + 8)]
         tags += [(65421, 11, 1, int(np.float32(magnification).view(np.uint32))), (65426, 4, len(starts), extras + 32)]
+        tags += [(65424, 9, 1, 0)]
         data += jpeg + bytes(len(jpeg) % 2)
         struct.pack_into("<Q", data, link, len(data))
         data += struct.pack("<H", len(tags)) + b"".join(struct.pack("<HHII", *tag) for tag in sorted(tags))

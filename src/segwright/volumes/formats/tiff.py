@@ -31,7 +31,7 @@ from segwright.volumes.formats.tiff_images import (
     find_ome_image,
     require_pages,
 )
-from segwright.volumes.formats.tiff_levels import list_levels, open_level
+from segwright.volumes.formats.tiff_levels import is_scan, list_levels, open_level
 from segwright.volumes.formats.tiff_pyramid import write_pyramid
 
 ORDER = "zyx"
@@ -132,8 +132,8 @@ def count_images(path: Path) -> int:
 
 def _choose_series(file: Any, opener: _Opener, path: Path) -> tuple[Any, ChannelsFirst]:
     pages = _find_split_stack(file.series)
-    is_scan = file.is_svs or file.is_ndpi  # the slide comes before its label and other photos
-    index = 0 if pages or is_scan else choose_main_image([_summarise(series) for series in file.series], path)
+    is_first = pages or is_scan(file)  # a slide comes before its label and other photos
+    index = 0 if is_first else choose_main_image([_summarise(series) for series in file.series], path)
     series = file.series[index]
     require_pages(series, path)
     layout = series.keyframe if pages and series.kind == "generic" else series

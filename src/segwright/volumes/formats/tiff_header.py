@@ -16,6 +16,7 @@ from segwright.volumes.formats.axes import ChannelsFirst
 from segwright.volumes.formats.header import ImageHeader, Scale, former_spacing
 from segwright.volumes.formats.orientation_tag import ORIENTATIONS
 from segwright.volumes.formats.tiff_images import OmeImage
+from segwright.volumes.formats.tiff_levels import is_scan
 
 ORIENTATION_TAG = 274
 _MM_BY_RESOLUTION_UNIT = {RESUNIT.INCH: 25.4, RESUNIT.CENTIMETER: 10, RESUNIT.MILLIMETER: 1, RESUNIT.MICROMETER: 1e-3}
@@ -58,7 +59,7 @@ def read_header(file: Any, series: Any, ome: OmeImage | None, voxels: ChannelsFi
         header = _add_ome(header, ome, voxels, path)
     elif imagej:
         header = _add_imagej(header, imagej, page, voxels)
-    elif file.is_svs:
+    elif file.is_svs and is_scan(file):
         header = _add_aperio(header, page.description)
     if not any(scale.mm for scale in header.scales):
         header = _add_resolution(header, page)

@@ -28,9 +28,14 @@ class _Plane:
     decode: Callable[[bytes, int], Any]
 
 
+def is_scan(file: Any) -> bool:
+    """Return whether the file is an SVS or an NDPI. A patch that Aperio's viewer exported as a TIFF is neither."""
+    return file.is_ndpi or (file.is_svs and (file.filename.lower().endswith(".svs") or file.series[0].is_pyramidal))
+
+
 def list_levels(file: Any, series: Any) -> list[Any]:
     """Return the levels of a 2D series, finest first, if it is a scanner's slide or a tiled pyramid. Else none."""
-    is_slide = file.is_svs or file.is_ndpi or (series.is_pyramidal and series.keyframe.is_tiled)
+    is_slide = is_scan(file) or (series.is_pyramidal and series.keyframe.is_tiled)
     is_flat = all(axis in "CSYX" or length == 1 for axis, length in zip(series.axes, series.shape, strict=True))
     return sorted(series.levels, key=lambda level: -level.keyframe.imagewidth) if is_slide and is_flat else []
 

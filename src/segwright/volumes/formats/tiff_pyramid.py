@@ -78,4 +78,4 @@ class _Pyramid:
 
 
 def _compress(tile: Array) -> bytes:
-    return bytes(imagecodecs.deflate_encode(tile, level=_COMPRESSION_LEVEL))
+    return bytes(imagecodecs.deflate_encode(tile.tobytes(), level=_COMPRESSION_LEVEL))
