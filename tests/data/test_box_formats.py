@@ -53,10 +53,10 @@ def test_a_box_within_a_crowd_counts_for_nothing(data):
     assert segwright.check(data)["summary"]["marks"]["classes"] == {"cell": 1}
 
 
-@pytest.mark.parametrize("outline", [[[10, 10, 20, 10, 20, 20]], {"counts": "0", "size": [64, 64]}])
+@pytest.mark.parametrize("outline", [[[10, 10, 20, 10, 20, 20]], {"counts": [70, 5, 4021], "size": [64, 64]}])
 def test_outlines_become_boxes_only_on_request(data, outline):
     write_coco(data, {"bbox": BOX, "segmentation": outline})
-    assert segwright.check(data).get("task") != "detect"
+    assert segwright.check(data)["summary"]["task"] == "semantic"
     assert segwright.check(data, task="detect")["summary"]["task"] == "detect"
 
 

@@ -164,8 +164,8 @@ def test_imagejs_shapes_have_imagejs_pixels(tmp_path):
     ("names", "classes"),
     [
         (["0012-0345", "0012-0345-1", "7"], ["", "", ""]),
-        (["cell_1", "cell_2", "CD4", "CD8"], ["cell", "cell", "CD4", "CD8"]),
-        (["type 1", "type 1", "type 2"], ["type 1", "type 1", "type 2"]),
+        (["cell_1", "Tumor-1", "CD4", "Gleason 3"], ["cell", "Tumor", "CD4", "Gleason 3"]),
+        (["IL-1", "IL-1", "IL-2"], ["IL-1", "IL-1", "IL-2"]),
     ],
 )
 def test_roi_names_are_classes(tmp_path, names, classes):
@@ -174,7 +174,7 @@ def test_roi_names_are_classes(tmp_path, names, classes):
 
 
 def test_rois_lie_in_their_slices(tmp_path):
-    rois = [roi(0, 0, name="0003-0002-0002"), roi(0, 0, name="n_1", position=1), roi(0, 0, name="n_1", z_position=2)]
+    rois = [roi(0, 0, name="0003-0002-0002"), roi(0, 0, name="n-1", position=1), roi(0, 0, name="n-1", z_position=2)]
     assert draw(tmp_path, "a.zip", rois, (4, *SHAPE))[0][:, 0, 0].tolist() == [2, 2, 1, 0]
     with pytest.raises(InputError, match=r"0\.roi: does not say in which of the image's 4 planes"):
         draw(tmp_path, "b.zip", [roi(0, 0)], (4, *SHAPE))
@@ -234,3 +234,10 @@ def test_evaluate_takes_outlines_on_either_side(tmp_path, name, content):
     lay_out(tmp_path, "data/{}.tif", {"data/{}_RoiSet.zip": ROIS[:6], f"out/{name}": content})
     objects = segwright.evaluate(tmp_path / "out", tmp_path / "data")["objects"]
     assert (objects["true"], objects["predicted"], objects["accuracy"]) == (12, 16, 0.75)
+
+
+def test_predicted_classes_are_not_scored_as_objects(tmp_path):
+    lay_out(tmp_path, "data/{}.tif", {"data/{}_RoiSet.zip": ROIS, "out/{}.png": np.sign(IDS)})
+    scores = segwright.evaluate(tmp_path / "out", tmp_path / "data")
+    assert "objects" not in scores
+    assert scores["classes"]["1"]["dice"] == 1

@@ -21,6 +21,7 @@ from segwright.plugins import list_plugins
 from segwright.volumes.formats.names import outline_format
 from segwright.volumes.ids import count_voxels, label_components
 
+_MAX_UNRECORDED_CLASSES = 3  # the predictions of a model with more classes record their task
 _MAX_DOT_FRACTION = 0.02
 _MIN_SINGLE_VOXEL_FRACTION = 0.8
 
@@ -60,7 +61,7 @@ def guess_from_masks(
     """
     outlined = list(dict.fromkeys(path for path, _ in labels if outline_format(path)))
     if task is None and outlined:
-        task = _guess_from_outlines(outlined, description)
+        task = _guess_from_outlines(outlined, description, predictions)
     outlined += filter(outline_format, predictions)
     if task is None and description.named and description.renumbered is None and outlines.are_objects(outlined):
         task = "instances"  # the names are those of the predicted objects' classes
@@ -81,13 +82,25 @@ def guess_from_masks(
     return replace(description, outlined_objects=bool(outlined) and not are_classes), task
 
 
-def _guess_from_outlines(labels: Sequence[Path], description: Description) -> str:
+def _guess_from_outlines(labels: Sequence[Path], description: Description, predictions: Sequence[Path]) -> str:
     is_for_classes = description.renumbered is not None or description.overlap or description.paint or description.drawn
-    if not is_for_classes and outlines.are_objects(labels):
+    if (
+        not is_for_classes
+        and outlines.are_objects(labels)
+        and (not predictions or _predict_objects(predictions, description))
+    ):
         log.info("Each outline is taken for an object. If they are the regions of classes, give --task semantic.")
         return "instances"
     log.info("The outlines are taken for the regions of classes. If each is an object, give --task instances.")
     return "semantic"
+
+
+def _predict_objects(predictions: Sequence[Path], description: Description) -> bool:
+    """Return whether the predictions may hold objects. A model may have learnt the outlines of objects as classes."""
+    if all(map(outline_format, predictions)):
+        return outlines.are_objects(predictions)
+    sample = conventions.sample_labels([(path, None) for path in predictions], description)
+    return any(len(label.values - {0}) > _MAX_UNRECORDED_CLASSES for label in sample)
 
 
 def _are_dot_images(sample: Sequence[conventions.SampledLabel], description: Description) -> bool:

@@ -1,6 +1,7 @@
 """Draw an annotation file on its image's grid, as objects or as classes."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -58,7 +59,8 @@ def are_objects(labels: Sequence[Path]) -> bool:
             outlines = _select(path, as_objects=True)
             if any(outline.role == "detected" for outline in outlines):
                 return True
-            counts += [max(Counter((each.name, each.plane) for each in outlines).values())] if outlines else []
+            kinds = Counter((re.sub(r"[_ #]\d+$", "", outline.name), outline.plane) for outline in outlines)
+            counts += [max(kinds.values())] if kinds else []
             areas += [math.prod(outline.box.shape) for outline in outlines]
     if not counts:
         return False

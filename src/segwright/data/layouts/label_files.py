@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from segwright.data.layouts.mask_detection import is_named_like_mask, rename_after_images, strip_kind
+from segwright.data.layouts.mask_detection import find_paired_masks, is_named_like_mask, rename_after_images, strip_kind
 from segwright.data.naming import LAYOUT_FOLDER, index_by_stem
 from segwright.errors import InputError
 from segwright.volumes.formats.names import image_files, outline_files, outline_format, stem, subfolders
@@ -47,8 +47,9 @@ def find_loose_labels(data: Path) -> tuple[dict[str, Path], dict[str, Path]] | N
     folders = {path.name.lower(): path for path in subfolders(root)}
     folder = folders.get("images", root)
     files = index_by_stem((path for path in image_files(folder) if not stem(path).endswith(_CELLPOSE_EXTRAS)), [])
-    images = {name: path for name, path in files.items() if not is_named_like_mask(name)}
-    masks = {name: path for name, path in files.items() if name not in images}
+    masks = index_by_stem(find_paired_masks(list(files.values())))
+    masks = masks or {name: path for name, path in files.items() if is_named_like_mask(name)}
+    images = {name: path for name, path in files.items() if name not in masks}
     if not _pairs_up(masks, images):
         images = files
         masks = {}

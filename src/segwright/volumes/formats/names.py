@@ -135,7 +135,8 @@ def file_extension(path: Path) -> str:
 
 def stem(path: Path) -> str:
     """Return the name without its extension, in Unicode NFC: macOS stores accents decomposed, but tables do not."""
-    if not path.is_dir() and outline_format(path):
+    may_be_outlines = _OUTLINE_EXTENSION.search(path.name) or _OUTLINE_EXTENSION.search(path.parent.name)
+    if may_be_outlines and not path.is_dir() and outline_format(path):
         return unicodedata.normalize("NFC", _OUTLINE_EXTENSION.sub("", path.name))
     name = container(path).name if path.name not in ("", "..") else path.resolve().name
     position = "" if image_number(path) is None else f"_s{path.name}"

@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from roifile import ImagejRoi
 
 _AUTOMATIC_NAME = re.compile(r"(?:(\d{4,})-)?\d{4,}-\d{4,}(?:-\d{1,3})*|F\d+-C\d+|[0-9a-f]{8}-[0-9a-f-]{27}")
-_COUNTED_NAME = re.compile(r"(.+)[-_ #]\d+|(cell|nucleus|object|roi|)\d+", re.IGNORECASE)
+# ImageJ tells equal names apart by `-1`. Other numbers may name a class, as in `Gleason 3`.
+_COUNTED_NAME = re.compile(r"(.+)-\d+|(.*(?:cell|nucleus|neuron|object|roi)|)[_ #]?\d+", re.IGNORECASE)
 _MOVE_TO = 0
 _LINE_TO = 1
 _CLOSE = 4
