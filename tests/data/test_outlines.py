@@ -198,7 +198,7 @@ def test_labelmes_groups_masks_and_special_labels(tmp_path):
 
 def test_cocos_run_lengths_and_crowds(tmp_path):
     crowd = {"iscrowd": 1, "segmentation": {"size": SHAPE, "counts": [0, 96, 672]}}
-    cell = {"segmentation": {"size": SHAPE, "counts": "c14d00000000eb0"}}  # pycocotools' code for the first object
+    cell = {"iscrowd": "0", "segmentation": {"size": SHAPE, "counts": "c14d00000000eb0"}}  # by pycocotools
     lay_out(tmp_path, "{}.tif", {"all.json": coco([crowd, cell], "ab")})
     expected = np.where(IDS == 1, 1, -1 * (np.arange(32) < 4))
     for task in ("instances", "semantic"):

@@ -76,7 +76,7 @@ def read(path: Path) -> Drawing:
 def _index(file: Path, version: object) -> dict[str, _Image]:
     content = read_json(file, MAX_FILE_BYTES)
     with blame(file):
-        classes = {str(category["id"]): str(category["name"]).strip() for category in content["categories"]}
+        classes = {str(category["id"]): str(category["name"] or "").strip() for category in content["categories"]}
         names = {str(image["id"]): stem(Path(PureWindowsPath(image["file_name"]).name)) for image in content["images"]}
         if len(set(names.values())) < len(content["images"]):
             raise InputError(f"{file}: two of its images have one id or one name. Give each its own.")
@@ -92,6 +92,7 @@ def _index(file: Path, version: object) -> dict[str, _Image]:
             category = classes.get(str(annotation.get("category_id")))
             if name is None or category is None:
                 raise InputError(f"{where}: its image_id or its category_id is not listed. Correct it.")
+            annotation["iscrowd"] = int(annotation.get("iscrowd") or 0)  # some programs write "0"
             images[name].annotations.append((where, category, annotation))
     return images
 
