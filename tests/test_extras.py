@@ -17,12 +17,17 @@ import pytest
         ("dask", "distributed", "predict methods large.tif -o new --scheduler local"),
         ("dicom", "highdicom", "predict methods pictures/images -o new --format dicom-seg"),
         ("demo", "nilearn", "demo"),
+        ("nd2", "nd2", "predict methods a.nd2 -o new"),
+        ("lif", "liffile", "predict methods a.lif -o new"),
+        ("czi", "pylibCZIrw", "predict methods a.czi -o new"),
+        ("mrc", "mrcfile", "predict methods a.mrc -o new"),
     ],
 )
 def test_a_command_names_the_extra_that_it_lacks(command, tmp_path, monkeypatch, extra, package, words):
     if find_spec(package):
         pytest.skip(f"{package} is installed")
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "samples" / "kinds-1", tmp_path / "kinds"))
+    Path(f"a.{extra}").write_text("an image in a vendor's format")
     result = command(*words.split())
     assert result.status == 2
     assert f'pip install "segwright[{extra}]"' in result.err

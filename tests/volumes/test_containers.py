@@ -166,9 +166,8 @@ def test_an_x_ray_is_upright_with_bone_bright_and_gets_a_png(tmp_path):
 @pytest.mark.parametrize(
     ("name", "kind", "message"),
     [
-        ("a.czi", None, "Zeiss CZI.*bfconvert"),
-        ("a.ND2", None, "Nikon ND2.*bfconvert"),
-        ("a.mrc", None, "MRC.*mrc2tif"),
+        ("a.lsm", None, "Zeiss LSM.*bfconvert"),
+        ("a.OIR", None, "Olympus.*bfconvert"),
         ("a.dcm", "481.3", "RTSTRUCT.*label of that series"),
         ("a", "66.4", "DICOM-SEG.*label of that series"),
     ],

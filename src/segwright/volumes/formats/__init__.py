@@ -33,6 +33,7 @@ from segwright.volumes.formats.names import (
 )
 
 CONTAINER_FORMATS = ("hdf5", "ome_zarr", "n5")
+_VENDOR_FORMATS = ("nd2", "lif", "czi")
 _MULTI_FILE_EXTENSIONS = (".hdr", ".hdr.gz", ".img", ".img.gz", ".nhdr", ".mhd", ".zarr", ".n5")
 
 
@@ -57,7 +58,9 @@ def list_images(path: Path) -> list[Path]:
 
 def is_read_by_box(path: Path) -> bool:
     """Return whether a box can be read without loading the whole volume. Such a volume has axes (z, y, x)."""
-    return format_name(path) in (*CONTAINER_FORMATS, "tiff", "tiles", "slices")
+    if format_name(path) == "mrc":
+        return path.suffix.lower() != ".gz"
+    return format_name(path) in (*CONTAINER_FORMATS, *_VENDOR_FORMATS, "tiff", "tiles", "slices")
 
 
 def write(volume: BaseVolume, path: Path, origin: Origin | None = None) -> None:
@@ -84,7 +87,9 @@ def mask_extension(image: Path, values: Collection[int]) -> str:
         return ".tif"
     if name == "tiles":
         return ".ome.zarr"
-    if file_extension(image).lower() in (".svs", ".ndpi"):
+    if name == "mrc":  # a mask in colours has no values but 0
+        return ".mrc" if 0 <= min(values) < max(values) <= 65535 else ".ome.tif"
+    if name in _VENDOR_FORMATS or file_extension(image).lower() in (".svs", ".ndpi"):
         return ".ome.tif"
     if name == "dicom":
         volume = read_file(image)
