@@ -75,7 +75,12 @@ def test_bytes_are_signed_as_their_writer_meant(tmp_path, fields, imod_flags, im
 
 @pytest.mark.parametrize(
     ("fields", "message"),
-    [({"mapr": -2}, "maps its axes"), ({"ispg": 401, "mz": 2}, "several volumes"), ({"nz": 5}, "cut short")],
+    [
+        ({"mapr": -2}, "maps its axes"),
+        ({"ispg": 401, "mz": 2}, "several volumes"),
+        ({"nz": 5}, "cut short"),
+        ({"nx": -7}, "not an MRC image"),
+    ],
 )
 def test_what_would_be_misread_is_refused(tmp_path, fields, message):
     with pytest.raises(InputError, match=message):

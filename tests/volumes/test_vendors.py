@@ -71,7 +71,7 @@ def test_a_cameras_colours_are_red_green_blue(store):
 def test_a_file_that_is_cut_short_is_named(store, kept):
     path = store(IMAGES)
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * kept)])
-    with pytest.raises(InputError, match=f"{path.name}.*again"):
+    with pytest.raises(InputError, match=f"{path.name}.*{'cut short' if kept > 0.5 else 'again'}"):
         _ = read(path / "2").array
 
 
@@ -105,11 +105,14 @@ def test_what_would_be_misread_is_refused(tmp_path, name, write, message):
         read(write(tmp_path / name, IMAGES))
 
 
-def test_a_czi_in_several_files_is_refused_but_a_copy_is_no_part(tmp_path):
+@pytest.mark.parametrize(
+    ("segment", "field", "message"),
+    [(b"DIRECTORY", 174, "one of several files"), (b"DIRECTORY", 190, "not a whole"), (b"SUBBLOCK", 78, "not a whole")],
+)
+def test_a_czi_directory_that_the_library_would_trust_is_refused(tmp_path, segment, field, message):
     path = vendors.czi(tmp_path / "a.czi", IMAGES[:1])
-    data = path.read_bytes()
-    (tmp_path / "a (1).czi").write_bytes(data)
-    assert read(path).channels == 2
-    (tmp_path / "a(1).czi").write_bytes(data[:80] + b"\1" + data[81:])
-    with pytest.raises(InputError, match="one of several files"):
+    data = bytearray(path.read_bytes())
+    data[data.index(b"ZISRAW" + segment) + field] = 1  # the first tile's file, or its number of axes
+    path.write_bytes(data)
+    with pytest.raises(InputError, match=message):
         read(path)

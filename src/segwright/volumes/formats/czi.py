@@ -1,6 +1,5 @@
 """Zeiss's CZI, read by Zeiss's pylibCZIrw. Each scene is an image, and a mosaic's tiles are laid side by side."""
 
-import glob
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import numpy as np
 from segwright.errors import InputError, require_extra
 from segwright.volumes.base import BaseVolume
 from segwright.volumes.box import Array, Box
+from segwright.volumes.formats.czi_layout import check_layout
 from segwright.volumes.formats.header import Scale
 from segwright.volumes.formats.names import BIO_FORMATS, choose_image, container, image_number
 from segwright.volumes.formats.planes import PlanarImage, Planes, check_plane_count
@@ -29,8 +29,6 @@ _PIXEL_TYPES = {
 """The type of a value and the number of colours."""
 _OTHER_AXES = {"R": "rotations", "I": "illuminations", "H": "phases", "V": "views", "B": "acquisition blocks"}
 _DIMENSIONS = "Metadata/Information/Image/Dimensions"
-_FIRST_PART_ID = slice(48, 64)  # in the file's header
-_PART_NUMBER = slice(80, 84)
 
 
 @dataclass(frozen=True)
@@ -45,10 +43,9 @@ class _Tile:
 def read(path: Path, *, label: bool) -> BaseVolume:
     """Return the scene that the path names, or else the first."""
     source = container(path)
+    scenes = _list_scenes(source)
     with _open(source) as file:
-        scenes = _list_scenes(file)
         metadata = fromstring(file.raw_metadata)
-    _require_one_file(source)
     scene = sorted(scenes)[choose_image(source, image_number(path), len(scenes))]
     tiles = scenes[scene]
     types = {tile.pixel_type for tile in tiles}
@@ -73,8 +70,7 @@ def read(path: Path, *, label: bool) -> BaseVolume:
 
 def count_images(path: Path) -> int:
     """Return the number of scenes."""
-    with _open(path) as file:
-        return len(_list_scenes(file))
+    return len(_list_scenes(path))
 
 
 def _open(path: Path) -> Any:
@@ -84,17 +80,7 @@ def _open(path: Path) -> Any:
     return open_czi(str(path))
 
 
-def _require_one_file(path: Path) -> None:
-    """Refuse an image that goes on in NAME(1).czi, since the library would look for every tile in the first file."""
-    heads = []
-    for part in (path, *path.parent.glob(f"{glob.escape(path.stem)}*(*){path.suffix}")):
-        with part.open("rb") as file:
-            heads.append(file.read(_PART_NUMBER.stop))
-    if any(any(head[_PART_NUMBER]) and head[_FIRST_PART_ID] == heads[0][_FIRST_PART_ID] for head in heads):
-        raise InputError(f"is one of several files that hold one image, which Segwright does not read. {BIO_FORMATS}")
-
-
-def _list_scenes(file: Any) -> dict[int, list[_Tile]]:
+def _list_scenes(path: Path) -> dict[int, list[_Tile]]:
     scenes: dict[int, list[_Tile]] = {}
 
     def add(_: int, block: Any) -> bool:
@@ -103,7 +89,10 @@ def _list_scenes(file: Any) -> dict[int, list[_Tile]]:
         scenes.setdefault(tile.place.get("S", 0), []).append(tile)
         return True
 
-    file.enumerate_subblocks_subset(add, only_layer0=True)
+    opener = _open(path)  # a missing extra is reported first
+    check_layout(path)
+    with opener as file:
+        file.enumerate_subblocks_subset(add, only_layer0=True)
     if not scenes:
         raise InputError(f"holds no planes at the resolution that it declares. {BIO_FORMATS}")
     return scenes

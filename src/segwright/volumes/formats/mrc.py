@@ -14,7 +14,7 @@ import numpy as np
 from segwright.errors import InputError, require_extra
 from segwright.volumes.base import BaseVolume, DecodedOnce, LazyVoxels
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.formats.guards import MAX_GZIP_RATIO, require_file_size
+from segwright.volumes.formats.guards import CUT_SHORT, MAX_GZIP_RATIO, require_file_size
 from segwright.volumes.formats.header import ImageHeader, Scale, make_volume
 from segwright.volumes.formats.names import SOFTWARE
 
@@ -41,6 +41,8 @@ def read(path: Path, *, label: bool) -> BaseVolume:
         warnings.filterwarnings("ignore", module="mrcfile")  # files from before 2000 lack the format's signature
         with mrcfile.open(path, permissive=True, header_only=True) as file:
             header = file.header
+    if min(header.nx, header.ny, header.nz) < 1 or header.nsymbt < 0:
+        raise InputError(f"is not an MRC image. {CUT_SHORT}")
     if header.ispg in _VOLUME_STACKS and header.nz > header.mz:
         raise InputError("is a stack of several volumes. Save each as a file of its own.")
     dtype = mrcfile.utils.data_dtype_from_header(header)

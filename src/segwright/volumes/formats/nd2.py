@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from segwright.errors import InputError, require_extra
 from segwright.volumes.base import BaseVolume
 from segwright.volumes.box import Array, Box
+from segwright.volumes.formats.guards import CUT_SHORT
 from segwright.volumes.formats.header import Scale
 from segwright.volumes.formats.names import BIO_FORMATS, choose_image, container, image_number
 from segwright.volumes.formats.planes import PlanarImage, Planes, check_plane_count
@@ -53,11 +55,18 @@ def count_images(path: Path) -> int:
         return file.sizes.get("P", 1)
 
 
-def _open(path: Path) -> Any:
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
     require_extra("nd2", "An ND2 file", "nd2")
     import nd2
 
-    return nd2.ND2File(path)
+    try:
+        with nd2.ND2File(path) as file:
+            yield file
+    except ValueError as error:
+        if "ChunkMap" in str(error):
+            raise InputError(f"lacks the list of planes with which an ND2 file ends. {CUT_SHORT}") from error
+        raise
 
 
 def _frame_index(loops: Mapping[str, int], position: int, time: int, depth: int) -> int:
