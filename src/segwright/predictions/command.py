@@ -10,8 +10,8 @@ from threading import Event
 import numpy as np
 
 from segwright.data.images.raw_channels import open_raw_channels
-from segwright.data.labels.object_classes import vote_on_classes
 from segwright.data.layouts.inputs import expand_inputs
+from segwright.data.object_classes import vote_on_classes
 from segwright.engine.devices import describe_device
 from segwright.engine.hardware import keep_freed_memory, share_cores
 from segwright.errors import InputError, format_list

@@ -51,7 +51,7 @@ def draw_overlays(image: Volume, masks: Mapping[str, Volume], legend: Legend) ->
     if box:
         (plane,) = planes(image.cropped(box), [mask.cropped(box) for mask in masks.values()], max(box.shape))
         picture = plane.picture(0)
-        colours = [np.uint8(_OBJECT_OUTLINES.get(name, _OBJECT_OUTLINES["prediction"])) for name in masks]
+        colours = [np.array(_OBJECT_OUTLINES.get(name, _OBJECT_OUTLINES["prediction"]), np.uint8) for name in masks]
         outlines = [_outline(mask[0])[..., None] for mask in plane.masks]
         rows.append([picture, *(np.where(*pair, picture) for pair in zip(outlines, colours, strict=True))])
     key = {name: colour for row, (name, colour) in enumerate(legend.colours.items(), 1) if row in shown}

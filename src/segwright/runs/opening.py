@@ -12,9 +12,9 @@ from segwright.data.images.channel_files import order_files_of_cases
 from segwright.data.images.stacks import check_stacks
 from segwright.data.labels.files import OverlapFound, enable_overlap
 from segwright.data.labels.missing import infer_drawn_classes
-from segwright.data.labels.object_classes import guess_from_class_maps
 from segwright.data.layouts.datasets import apply_drawn_classes, find_dataset
 from segwright.data.layouts.merging import merge_datasets
+from segwright.data.object_classes import guess_from_class_maps
 from segwright.data.reader import CaseReader, check_headers
 from segwright.data.splits.chunks import Chunks, cut_into_chunks, is_large
 from segwright.data.splits.folds import Split, split_dataset

@@ -13,7 +13,12 @@ from segwright.data.layouts.bids import find_bids_images, find_bids_root
 from segwright.data.layouts.case_folders import CaseFolder, find_mask_folder, name_case_folders
 from segwright.data.layouts.case_table import is_table, read_table_images
 from segwright.data.layouts.datasets import find_image_and_label_folders
-from segwright.data.layouts.mask_detection import is_mask_word, is_named_like_image, is_named_like_mask
+from segwright.data.layouts.mask_detection import (
+    find_paired_masks,
+    is_mask_word,
+    is_named_like_image,
+    is_named_like_mask,
+)
 from segwright.data.naming import LAYOUT_FOLDER, group_channels, index_by_stem, no_images_error, strip_case_name
 from segwright.errors import Faults, InputError, format_list
 from segwright.logs import log
@@ -153,6 +158,12 @@ def _search_folder(
     if images:
         return [], {root: images}
 
+    masks = find_paired_masks(files)
+    if masks:
+        log.info(
+            "%s: %s is named as another image's mask, and is passed over.", root, format_list(m.name for m in masks)
+        )
+    files = [file for file in files if file not in masks]
     stacks = []
     case_folders = {}
     earlier_faults = len(faults)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import filterfalse
 
 import numpy as np
 from pydantic import Field, PositiveInt
@@ -15,7 +16,7 @@ from segwright.randomness import generator
 from segwright.volumes.blocks import chunk_box, count_chunks
 from segwright.volumes.box import Box, Shape
 from segwright.volumes.formats import is_read_by_box
-from segwright.volumes.formats.names import is_collection
+from segwright.volumes.formats.names import is_collection, outline_format
 from segwright.volumes.reading import read
 
 MAX_UNCHUNKED_VOXELS = 2**26  # a larger case is read in chunks by default
@@ -38,7 +39,7 @@ class Chunks(Config):
 
 def _can_be_chunked(case: Case) -> bool:
     has_mask_folder = any(is_collection(path) and not is_stack(path) for path in case.masks)
-    return not has_mask_folder and all(map(is_read_by_box, (*case.images, *case.masks)))
+    return not has_mask_folder and all(map(is_read_by_box, (*case.images, *filterfalse(outline_format, case.masks))))
 
 
 def is_large(case: Case) -> bool:

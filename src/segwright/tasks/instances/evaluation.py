@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from segwright.data.labels.object_classes import read_object_classes, vote_on_classes
 from segwright.data.labels.objects import FILLED_FRACTION, IGNORED_ID, renumber_objects
 from segwright.data.labels.scheme import Structure, list_structures
 from segwright.data.labels.smoothing import require_sharp
+from segwright.data.object_classes import read_object_classes, vote_on_classes
 from segwright.evaluation.mask_evaluator import MaskEvaluator, difference_cells, note_annotated
 from segwright.evaluation.mask_pairs import MaskPairs
 from segwright.metrics.intervals import Interval, bootstrap

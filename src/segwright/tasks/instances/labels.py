@@ -9,10 +9,10 @@ import numpy as np
 
 from segwright.data.case import Case, Dataset
 from segwright.data.description import Description, class_spellings, name_key
-from segwright.data.labels.object_classes import MAX_OBJECT_CLASSES, read_object_classes
 from segwright.data.labels.objects import renumber_objects
 from segwright.data.labels.scheme import LabelScheme
 from segwright.data.naming import natural_sort_key
+from segwright.data.object_classes import MAX_OBJECT_CLASSES, read_object_classes
 from segwright.data.task_labels import LabelFacts, Resample, TaskLabels
 from segwright.errors import format_list
 from segwright.logs import log

@@ -7,8 +7,8 @@ import numpy as np
 
 from segwright.choices import Choices, build_config
 from segwright.data.case import Case
-from segwright.data.labels.object_classes import find_class_map
 from segwright.data.labels.objects import FILLED_FRACTION
+from segwright.data.object_classes import find_class_map
 from segwright.errors import format_list
 from segwright.planning.facts import CaseFacts
 from segwright.planning.fingerprint import Fingerprint
@@ -47,7 +47,7 @@ class InstancePlanning(TaskPlanning):
         targets = choices.choose("maps.targets", *_plan_targets(kind, filled, spacing))
         maps = build_config(Maps, {"targets": targets})
         targets = [target for target in maps.targets if target.kind != "types"]
-        classes = fingerprint.data.labels.object_classes
+        classes = fingerprint.data.object_classes
         if classes:
             given = next((target for target in maps.targets if target.kind == "types"), Map(kind="types"))
             targets.append(given.model_copy(update={"classes": classes}))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.data.labels.object_classes import vote_on_classes
+from segwright.data.object_classes import vote_on_classes
 from segwright.errors import InputError
 from segwright.inference.options import Options
 from segwright.inference.prediction import BlendedScores, OutputSpec, Prediction, Transform, quantise
