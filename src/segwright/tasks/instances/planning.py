@@ -47,7 +47,7 @@ class InstancePlanning(TaskPlanning):
         targets = choices.choose("maps.targets", *_plan_targets(kind, filled, spacing))
         maps = build_config(Maps, {"targets": targets})
         targets = [target for target in maps.targets if target.kind != "types"]
-        classes = fingerprint.data.object_classes
+        classes = fingerprint.data.labels.object_classes
         if classes:
             given = next((target for target in maps.targets if target.kind == "types"), Map(kind="types"))
             targets.append(given.model_copy(update={"classes": classes}))
