@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segwright.inference.blocks.areas import Area, Cells, Region
+from segwright.inference.blocks.areas import Area, Cells, PartialArea, Region
 from segwright.inference.blocks.job import BlockJob, Layout
+from segwright.inference.blocks.sparse_windows import SparseWindows
 from segwright.inference.model import Model
 from segwright.inference.prediction import quantise
 from segwright.inference.preprocessor import PlanPreprocessor
@@ -315,9 +316,19 @@ class Steps:
             return
         back = Resize(self.inverse.resize.new, self.inverse.resize.old)  # from the network's grid to the input's
         region = back.source(wanted)
-        extent = self.model.sliding_window(back.old, self.options, region).extent
-        source = file_source(*self._input, self._normalise, region.grown(extent))
-        for box, scores in back.tiles(self.model.predict_slabs(source, back.old, self.options, region=region), wanted):
+        windows = self.model.sliding_window(back.old, self.options, region)
+        source = file_source(*self._input, self._normalise, region.grown(windows.extent))
+
+        def is_wanted(box: Box) -> Box | None:
+            reached = self.inverse.resize.source(box).grown(1).moved(crop.start) & block
+            return self.area.bound(reached) if all(reached.shape) else None
+
+        if isinstance(self.area, PartialArea) and windows.shape == back.old:  # without the setting `pad`
+            sparse = SparseWindows.of(windows, is_wanted)
+            slabs = self.model.ensemble.predict(source, sparse, self.options, f"dropout at {region.start}")
+        else:
+            slabs = self.model.predict_slabs(source, back.old, self.options, region=region)
+        for box, scores in back.tiles(slabs, wanted):
             yield box.moved(crop.start), scores
 
     def _pyramid_tiles(self, level: int) -> Blocks:
