@@ -56,6 +56,8 @@ def needs_blocks(request: Request, paths: Sequence[Path], destination: Destinati
     """
     options = request.options
     is_required = request.scheduler or options.settings.block or options.region or destination.unfinished.exists()
+    if options.region and paths and _is_read_in_parts(paths, options):
+        Region.load(options.region, read(paths[0]).shape, paths[0])
     try:
         _check_blocks(request, paths)
     except InputError as error:
@@ -65,8 +67,6 @@ def needs_blocks(request: Request, paths: Sequence[Path], destination: Destinati
             raise
         return False
     image = read(paths[0])
-    if options.region:
-        Region.load(options.region, image.shape, paths[0])
     is_large = format_name(paths[0]) in _CHUNKED_FORMATS or math.prod(image.shape) > _MAX_SMALL_FILE_VOXELS
     if is_required or is_slide(image) or (is_large and (request.memory or request.workers)):
         return True
@@ -87,6 +87,11 @@ def _is_large_slide(request: Request, paths: Sequence[Path]) -> bool:
     return least > (request.memory or _usable_memory())
 
 
+def _is_read_in_parts(paths: Sequence[Path], options: Options) -> bool:
+    """Return whether blocks can be read from the files. For a region, a picture will do: it is decoded whole, once."""
+    return all(is_read_by_box(path) or (options.region and format_name(path) == "picture") for path in paths)
+
+
 def _check_blocks(request: Request, paths: Sequence[Path]) -> None:
     model = request.model
     task = model.task
@@ -96,8 +101,7 @@ def _check_blocks(request: Request, paths: Sequence[Path]) -> None:
         raise InputError(f"Results of the task {task.name} are read from whole images, and cannot go with blocks.")
     if model.submodels or not isinstance(preprocessor, PlanPreprocessor) or preprocessor.plan.preprocessing == "nnunet":
         raise InputError("Blocks need a model of Segwright's own preprocessing, or an ensemble with one plan.")
-    is_picture = options.region and all(format_name(path) == "picture" for path in paths)  # decoded whole, once
-    shape = read(paths[0]).shape if is_picture or all(map(is_read_by_box, paths)) else ()
+    shape = read(paths[0]).shape if _is_read_in_parts(paths, options) else ()
     if len(shape) != len(preprocessor.spacing) or 1 in shape:
         raise InputError(
             f"{paths[0]}: only HDF5, Zarr, N5, TIFF, slices and tiles are read in blocks, "

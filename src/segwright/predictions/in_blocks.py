@@ -76,13 +76,13 @@ def predict_in_blocks(
             if destination.case_table:
                 write_rows(destination.case_table, steps.case_table(), origin)
             for image, path in destination.maps.items():
-                job.deliver(image, path, origin)
+                job.deliver(image, steps.header, path, origin)
             if form:
                 save_in_format(
                     form, mask, request.cases[case][0], steps.task, destination.mask, job.sign(origin), classes
                 )
             else:
-                job.deliver("mask", destination.mask, origin)
+                job.deliver("mask", steps.header, destination.mask, origin)
             job.clear(keep_record=True)
     except (InputError, OSError) as error:
         if not job.store.record.exists():

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
+import numpy as np
+
 from segwright.volumes.base import BaseVolume, LazyVoxels
-from segwright.volumes.box import Box
+from segwright.volumes.box import Array, Box
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,10 @@ class SparseVoxels(LazyVoxels):
 
     _: KW_ONLY
     has_content: Callable[[Box], bool]
+
+    def __getitem__(self, key: tuple[slice, ...]) -> Array:
+        has_content = self.has_content(Box.from_key(key[1:], self.shape[1:]))
+        return self.read(key) if has_content else np.zeros(Box.from_key(key, self.shape).shape, self.dtype)
 
 
 def is_blank(volume: BaseVolume, box: Box) -> bool:

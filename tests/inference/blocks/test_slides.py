@@ -147,13 +147,14 @@ def test_a_region_of_a_small_picture_is_that_part_of_its_mask(cell_run, tmp_path
 def test_a_region_that_cannot_apply_is_refused(cell_run, neuron_run, slide, tmp_path):
     region = write_region(tmp_path / "region.geojson", (2000, 0), (2100, 0), (2000, 100))
     tifffile.imwrite(tmp_path / "stack.tif", np.zeros((8, 20, 20), np.uint8))
+    inside = {"region": write_region(tmp_path / "inside.geojson", (0, 0), (9, 0), (0, 9)), "overlays": True}
     for run, image, options, message in (
         (cell_run, slide, {}, "outlines nothing within the 1,600 x 1,100 pixels"),
-        (cell_run, slide, {"overlays": True}, "--region is predicted in blocks. --overlays"),
+        (cell_run, slide, inside, "--region is predicted in blocks. --overlays"),
         (neuron_run, tmp_path / "stack.tif", {}, "not a 2D image"),
     ):
         with pytest.raises(InputError, match=message):
-            segwright.predict(run, image, tmp_path / "out", region=region, **options)
+            segwright.predict(run, image, tmp_path / "out", **{"region": region} | options)
 
 
 def predicted_cells(path, image):

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 _PREDICTION_SETTINGS = {"spacing", "crop", "target_spacing", "slice_axis", "image_side", "normalisation", "patch"}
+_READING_SETTINGS = ("selected", "requested", "given_spacing")
 _DIFFERENCES = {"model": "another model", "options": "other options", "input": "another image"}
 _DIGEST_LENGTH = 16
 
@@ -125,6 +126,8 @@ def job_model_digest(model: Model) -> str:
     """Return a digest of everything in the model that affects a block's result."""
     assert model.task.plan
     plan = model.task.plan.model_dump(include=_PREDICTION_SETTINGS, exclude_defaults=True)  # later releases add keys
+    reading = model.preprocessor.reading
+    plan |= {name: getattr(reading, name) for name in _READING_SETTINGS if getattr(reading, name)}
     settings = json.dumps([plan, model.labels.values, model.task.describe_decoding()])
     return hash_weights(model.ensemble.weights, settings.encode())[:_DIGEST_LENGTH]
 
@@ -200,14 +203,14 @@ class BlockJob:
         """Return the origin of a result, with the mark by which `has_written` knows it."""
         return origin.model_copy(update={"job": self._digest})
 
-    def deliver(self, name: str, path: Path, origin: Origin) -> None:
+    def deliver(self, name: str, grid: Volume, path: Path, origin: Origin) -> None:
         """Move the named image to its output path. A Zarr is only renamed; other formats are written box by box."""
         image = self.store.image(name)
         if not image.exists() and self.has_written(path):
             return
         origin = self.sign(origin)
         if format_name(path) != "ome_zarr":
-            save_result(self.store.on_grid(name, read(self.images[0])), path, origin)
+            save_result(self.store.on_grid(name, grid), path, origin)
             return
         require_replaceable(path)
         self.store.finish(f"moving-{name}", (), {})

@@ -34,6 +34,7 @@ from segwright.preprocessing.statistics import BoxStatistics
 from segwright.preprocessing.tiles import array_reader
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
+from segwright.volumes.calibration import calibrate
 from segwright.volumes.resampling import Resize
 from segwright.volumes.slides import choose_level
 from segwright.volumes.volume import Volume
@@ -150,7 +151,7 @@ class Steps:
 
     @cached_property
     def header(self) -> Volume:
-        return self.files.header
+        return calibrate(self.files.header, self.files.reading.given_spacing)
 
     @cached_property
     def is_slide(self) -> bool:
