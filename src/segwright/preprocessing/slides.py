@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import scipy
 import torch
 from torch.nn import functional
 
@@ -40,6 +41,8 @@ def survey_slide(files: ImageFiles) -> Array:
 
 def sample_tissue(files: ImageFiles, tissue: Array) -> Array:
     """Return a mosaic of patches from all over the tissue, channels first. It is the same size for any slide."""
+    inner = scipy.ndimage.minimum_filter(tissue, 5)  # a patch at the edge of a section is partly glass
+    tissue = inner if 2 * inner.sum() > tissue.sum() else tissue
     cells = np.argwhere(tissue if tissue.any() else ~tissue)
     count = _SAMPLES_ACROSS**2
     random = generator(0, "tissue")
