@@ -9,9 +9,11 @@ if TYPE_CHECKING:
     from segwright.api.check import check
     from segwright.api.evaluate import evaluate
     from segwright.api.export import export
+    from segwright.api.learner import Learner
     from segwright.api.load import load
     from segwright.api.predict import predict
     from segwright.api.pretrain import pretrain
+    from segwright.api.suggest import suggest
     from segwright.api.train import train
     from segwright.engine.loop import Plugin
     from segwright.engine.protocols import Stop
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "InputError",
+    "Learner",
     "Method",
     "Plugin",
     "Stop",
@@ -35,12 +38,14 @@ __all__ = [
     "predict",
     "pretrain",
     "read",
+    "suggest",
     "train",
 ]
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 _HOMES = {
     "InputError": "errors",
+    "Learner": "api.learner",
     "Method": "methods.base",
     "Plugin": "engine.loop",
     "Stop": "engine.protocols",
@@ -53,6 +58,7 @@ _HOMES = {
     "predict": "api.predict",
     "pretrain": "api.pretrain",
     "read": "volumes.reading",
+    "suggest": "api.suggest",
     "train": "api.train",
 }
 

@@ -18,15 +18,19 @@ QUICK |= {"tensorboard.enabled": False, "report.private": True}
 EAGER = {
     "deep_supervision": {},
     "auxiliary_outputs": {},
+    "gated_crf": {},
     "mixup": {"previews": 1},
     "cutmix": {"mode": "replace"},
+    "consistency": {"threshold": 0},
+    "self_training": {"threshold": 0},
     "plateau": {"patience": 1, "delta": 9, "monitor": "train.loss"},
     "early_stopping": {"patience": 8, "delta": 9},
     "swa": {"start": 0.2, "period": 2, "refresh_batches": 2},
     "ema": {},
     "gradient_monitor": {},
 }
-REFUSED = [("deep_supervision", "auxiliary_outputs"), ("swa", "ema")]
+REFUSED = [("deep_supervision", "auxiliary_outputs"), ("swa", "ema"), ("consistency", "self_training")]
+REFUSED += [("cutmix", "consistency"), ("cutmix", "self_training")]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +53,8 @@ def trained(data, run, names, steps=12):
 
 
 def test_the_methods_apply_in_a_fixed_order():
-    order = "deep_supervision auxiliary_outputs mixup cutmix search dendrites plateau early_stopping swa ema"
+    order = "deep_supervision auxiliary_outputs gated_crf mixup cutmix consistency self_training search dendrites"
+    order += " plateau early_stopping swa ema"
     assert list(built_in_methods()) == [*order.split(), "gradient_monitor"]
 
 

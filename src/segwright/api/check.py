@@ -83,6 +83,7 @@ def _read_all(data: Sequence[Path], parsed: Configuration, faults: Faults) -> di
         "task": reader.task,
         **reader.labels.summarise(fingerprint.data.labels, fingerprint.cases),
         **_summarise(fingerprint),
+        "unlabelled": len(dataset.unlabelled_images),
         "groups": len(set(dataset.groups.values())) or None,
     }
 

@@ -66,7 +66,7 @@ def store_training_data(data: object, labels: object) -> Iterator[Any]:
                 _store_beside(each, label, Path(folder, "images", f"{name}_{n:04}")) for n, each in enumerate(channels)
             ]
             rows.append([name, _store_beside(label, channels[0], Path(folder, "labels", name)), *images])
-        yield _write_table(Path(folder), ["case", "label"], rows)
+        yield write_table(Path(folder), ["case", "label"], rows)
 
 
 @contextmanager
@@ -74,7 +74,7 @@ def store_images(cases: Mapping[str, Volume]) -> Iterator[Path]:
     """Yield a table of the cases, as `predict` takes it."""
     with TemporaryDirectory() as folder:
         rows = [[name, _save(volume, Path(folder, "images", name))] for name, volume in cases.items()]
-        yield _write_table(Path(folder), ["case"], rows)
+        yield write_table(Path(folder), ["case"], rows)
 
 
 def store_masks(masks: object, partners: object, folder: Path) -> Path:
@@ -119,7 +119,8 @@ def _save(volume: Volume, path: Path) -> Path:
     return path
 
 
-def _write_table(folder: Path, header: list[str], rows: list[list[Any]]) -> Path:
+def write_table(folder: Path, header: list[str], rows: list[list[Any]]) -> Path:
+    """Write a table of cases. Each row has the cells of `header`, and then the case's image files."""
     channels = len(rows[0]) - len(header)
     if any(len(row) != len(rows[0]) for row in rows):
         raise InputError("The cases have different numbers of channels. Give each the same.")

@@ -23,6 +23,7 @@ class Case:
     is_chunk: bool = False  # whether only `box` is read, since the files may not fit in memory
     annotation: Annotations | ImageLabel | None = field(default=None, compare=False)  # set if `label` is not a mask
     stratum: str | None = field(default=None, compare=False)  # the image's class, for stratified sampling of cases
+    dense_label: Path | None = field(default=None, compare=False)  # what a case of scribbles is scored against
 
     @property
     def masks(self) -> tuple[Path, ...]:
@@ -51,6 +52,7 @@ class FoundCases:
     cases: dict[str, Case]
     groups: dict[str, str] | None = None  # if the layout gives them
     unlabelled: tuple[str, ...] = ()  # the images without a usable label, in a layout where that is no mistake
+    unlabelled_images: dict[str, tuple[Path, ...]] = field(default_factory=dict)  # those that a run may learn from
     left_out: Faults = field(default_factory=Faults)  # errors in DICOM objects, each of which costs only its own case
 
 
@@ -76,6 +78,7 @@ class Dataset:
     by_patient: bool = False  # whether the groups are detected patients rather than user-defined groups
     named_split: NamedSplit | None = None  # if set, used instead of any fold
     unlabelled: tuple[str, ...] = ()  # see `FoundCases`
+    unlabelled_images: dict[str, tuple[Path, ...]] = field(default_factory=dict)
     left_out: tuple[str, ...] = ()
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from segwright.data.scribbles import Scribbles
 from segwright.errors import InputError
 from segwright.storage.text import read_json_as
 from segwright.volumes.formats.names import stem
@@ -56,6 +57,7 @@ class Description:
     overlap: bool | None = None  # whether masks may overlap, stored as one bit each. None: not yet determined
     predicted: dict[str, tuple[int, ...]] = field(default_factory=dict)  # `classes`, with the predictions' values
     valid: dict[Path, Path] = field(default_factory=dict)  # each label's valid mask, which is 0 at ignored voxels
+    scribbles: Scribbles | None = None  # set if the labels are those of `scribbles/`
     soft: bool = False  # whether the labels are alpha mattes
     object_masks: bool = False  # whether each file in a folder of masks is one object, and not one class
     outlined_objects: bool = False  # whether each outline in an annotation file is an object, and not part of a class

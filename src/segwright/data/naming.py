@@ -11,7 +11,7 @@ from segwright.errors import Faults, InputError
 from segwright.volumes.formats.names import READABLE_FORMATS, image_files, innermost_folder, stem, subfolders
 from segwright.volumes.reading import read
 
-LAYOUT_FOLDER = re.compile("(images|labels|masks)(tr|ts|val)?", re.IGNORECASE)  # folders that are not cases
+LAYOUT_FOLDER = re.compile("(images|labels|masks|scribbles)(tr|ts|val)?", re.IGNORECASE)  # folders that are not cases
 
 
 def list_entries(folder: Path) -> list[Path]:

@@ -58,6 +58,10 @@ class CaseReader:
         image, label = self.read(case)
         return self.labels.to_mask(label, image, self.description)
 
+    def read_unlabelled(self, case: Case) -> Volume:
+        """Return the image of a case that has no label."""
+        return read_image(case.images, trust_grid=self._trust_grid, reading=self.reading)
+
     def read_files(self, case: Case, *, keep: bool = False) -> tuple[Volume, Volume | None]:
         """Return the case's image and its mask, if any, on the same grid. The mask's values are not checked."""
         image, mask = self._cache.pop(case) if case in self._cache else self._decode(case)
@@ -124,6 +128,7 @@ class CaseReader:
             require_sharp(mask.array[0], description.values, case.label, are_classes=are_classes)
             if self.labels.is_dense:
                 require_no_void(values, description, case.label, of_classes=are_classes)
+            if self.labels.is_dense and not description.scribbles:
                 warn_of_unannotated_slices(mask, description.ignore, case.label)
         self._checked.add(case)
         return values

@@ -62,6 +62,8 @@ def guess_from_masks(
     outlined = list(dict.fromkeys(path for path, _ in labels if outline_format(path)))
     if task is None and outlined:
         task = _guess_from_outlines(outlined, description, predictions)
+    if task is None and description.scribbles:
+        task = "instances" if description.scribbles.are_objects else "semantic"
     outlined += filter(outline_format, predictions)
     if task is None and description.named and description.renumbered is None and outlines.are_objects(outlined):
         task = "instances"  # the names are those of the predicted objects' classes

@@ -11,6 +11,7 @@ from segwright.data.case import Case, Dataset
 from segwright.data.description import Description
 from segwright.data.labels.scheme import LabelScheme, build_scheme
 from segwright.data.labels.smoothing import require_few_values
+from segwright.data.labels.values import unique_values
 from segwright.data.layouts.annotation_files import Images, find_images
 from segwright.data.splits.folds import Split
 from segwright.errors import Faults, InputError, format_list
@@ -124,7 +125,10 @@ class TaskLabels:
 
     def encode_mask(self, mask: Volume, scheme: LabelScheme, resample: Resample) -> tuple[Array, Array]:
         """Return a training example's `label`, and the map of class indices that guides patch sampling."""
-        classes = resample(mask.holding(scheme.to_classes(mask.array)), "classes")
+        indices = mask.holding(scheme.to_classes(mask.array))
+        classes = resample(indices, "classes")
+        if scheme.ignore is not None and np.mean(indices.array == scheme.ignored_index) > 0.5:
+            classes = _restore_strokes(classes, indices, scheme.ignored_index, resample)
         return classes, classes
 
     def encode_annotations(self, label: Any, scheme: LabelScheme, to_network: MapCorners) -> Array | None:
@@ -142,6 +146,17 @@ class TaskLabels:
     def find_images(self, path: Path) -> Images:
         """Return the images in a data folder, or beside a label file, for the figures of an evaluation."""
         return find_images(path, Faults())
+
+
+def _restore_strokes(resampled: Array, indices: Volume, ignored: int, resample: Resample) -> Array:
+    """Return sparse labels on a coarser grid with the thin strokes that the undrawn voxels have outvoted."""
+    coarsening = max(np.divide(sorted(indices.shape), sorted(resampled.shape)))
+    best = np.where(resampled == ignored, 0.5 / coarsening, np.inf)
+    for index in set(unique_values(indices.array)) - {ignored} if coarsening > 1 else ():
+        coverage = resample(indices.holding(indices.array == index), "linear")
+        resampled = np.where(coverage > best, index, resampled)
+        best = np.maximum(best, coverage)
+    return resampled
 
 
 def find_labels(task: str) -> TaskLabels:

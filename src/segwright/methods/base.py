@@ -66,6 +66,10 @@ class Setup:
     """Runs the network on a batch's inputs."""
     is_fixed: bool = False
     """Whether every step runs the same operations and no plug-in sees its gradients, so that a GPU may replay it."""
+    has_exclusive_classes: bool = False
+    """Whether the main output is the logits of a softmax over the target `classes`."""
+    unlabelled: Stream | None = None
+    """Patches of images without labels, if a method asks for them. Their target's weight is 0 beyond the image."""
 
     def outputs(self, batch: Batch) -> list[Tensor]:
         """Return the network's outputs for a batch, the main one first."""
@@ -106,6 +110,8 @@ class Method(Config):
     """Whether a step that is fixed (see `Setup.is_fixed`) stays so."""
     validations: ClassVar[int] = 0
     """The number of validations that a run needs for this method to act."""
+    uses_unlabelled: ClassVar[bool] = False
+    """Whether it needs `Setup.unlabelled`."""
     least_batch: ClassVar[int] = 1
     least_steps: ClassVar[int] = 0
     """A budget that allows fewer steps is refused."""

@@ -45,13 +45,17 @@ class Cache:
         """Return the cases as examples, preprocessing any that are not cached."""
         return list(map_in_threads(self.example, cases))
 
-    def example(self, case: Case) -> Example:
-        """Return the case as an example, preprocessing it if it is not cached."""
+    def forget(self, case: Case) -> None:
+        """Drop a case whose label has changed."""
+        self._path(case).unlink(missing_ok=True)
+
+    def example(self, case: Case, *, has_label: bool = True) -> Example:
+        """Return the case as an example, preprocessing it if it is not cached. Without a label, all is background."""
         path = self._path(case)
         try:
             arrays = _open_arrays(path)
         except (OSError, ValueError):  # missing or truncated
-            preprocessed = self._preprocess(case)
+            preprocessed = self._preprocess(case, has_label)
             with atomic_write(path) as temporary, temporary.open("wb") as file:
                 for array in preprocessed:
                     np.lib.format.write_array(file, np.ascontiguousarray(array), (1, 0), allow_pickle=False)
@@ -67,11 +71,11 @@ class Cache:
             annotations=annotations,
         )
 
-    def _preprocess(self, case: Case) -> list[Array]:
+    def _preprocess(self, case: Case, has_label: bool) -> list[Array]:
         """Read a case, bring it to the network's grid, and return the five arrays of its cache file."""
         reader = self._reader
         scheme = self._data.labels
-        image, label = reader.read(case)
+        image, label = reader.read(case) if has_label else (reader.read_unlabelled(case), None)
         image = match_channel_count(image, len(self._data.channels), case.images[0])
         grids = self._plan.grids(image, self._data, case.images[0])
         plan, measured = self._measure_once(case.images) if case.is_chunk else (self._plan, None)
@@ -80,6 +84,11 @@ class Cache:
             measured = measured.model_copy(update={"content": (whole.start, whole.stop)})
         values, transform = preprocess(image, grids, plan, case.images[0], measured)
         half = values.clamp_(-_HALF_PRECISION_LIMIT, _HALF_PRECISION_LIMIT).half().numpy()
+        display = _display_range(half, transform, image.array.dtype)
+        no_annotations = np.zeros((0, 1 + 2 * self._data.dims))
+        if not has_label:
+            blank = np.zeros(half.shape[1:], scheme.index_type)
+            return [half, blank[None], _sample_foreground(blank), display, no_annotations]
 
         mask = reader.labels.to_mask(label, image, reader.description)
         known = {*scheme.values, scheme.ignore}
@@ -95,9 +104,7 @@ class Cache:
             assert matte
             target = transform.resample_mask(matte, "linear").round().astype(np.uint8)
         annotations = reader.labels.encode_annotations(label, scheme, transform.to_network)
-        if annotations is None:
-            annotations = np.zeros((0, 1 + 2 * self._data.dims))
-        display = _display_range(half, transform, image.array.dtype)
+        annotations = no_annotations if annotations is None else annotations
         return [half, target[None], _sample_foreground(classes), display, annotations]
 
     def _measure_volume(self, paths: tuple[Path, ...]) -> tuple[Plan, ImageMeasurements | None]:

@@ -57,6 +57,8 @@ class Checksums:
                 else:
                     whole[path] = None
             whole |= dict.fromkeys(plan.planning.list_further_labels(plan, case))
+        if any(method.uses_unlabelled for method in plan.methods.values()):
+            whole |= dict.fromkeys(path for _, paths in sorted(dataset.unlabelled_images.items()) for path in paths)
         parts += filter(None, map(_name_in_container, whole))
         return _digest([*parts, *self.hash_files(whole)])
 

@@ -12,11 +12,13 @@ from segwright.data.images.loading import is_grey
 from segwright.data.labels.smoothing import measure_chords
 from segwright.data.labels.values import map_values, unique_values
 from segwright.data.reader import CaseReader
+from segwright.data.scribbles import IGNORED
 from segwright.data.task_labels import LabelFacts, ValueFacts
 from segwright.planning.alignment import Alignment, measure_alignment, shrink, subsample
 from segwright.planning.distribution.appearance import Appearance, measure_appearance
 from segwright.planning.distribution.checks import measure_value_ranges
 from segwright.planning.distribution.typical_case import measure_texture
+from segwright.planning.filled_scribbles import fill_scribbles
 from segwright.planning.training_images import voxel_checksum
 from segwright.preprocessing.borders import find_content_box
 from segwright.preprocessing.hot_pixels import measure_hot_pixel_fraction
@@ -134,6 +136,10 @@ def measure_case(
     orientation = canonical_orientation(stored, dims)
     image = orientation.apply(stored)
     mask = orientation.apply(classes).array[0]
+    scribbles = reader.description.scribbles
+    if scribbles:
+        mask = np.maximum(mask, 0) if scribbles.are_objects else fill_scribbles(image, mask, IGNORED)
+    is_complete = reader.labels.is_dense and not scribbles
 
     values = sorted(unique_values(mask), key=lambda value: (value != 0, value))
     indices = map_values(mask, {value: index for index, value in enumerate(values)})
@@ -165,8 +171,8 @@ def measure_case(
         foreground_intensities=sample_intensities(rng.choice(foreground, foreground_samples)),
         ranges=measure_value_ranges(stored),
         constant=tuple(c for c, x in enumerate(intensities) if x.min() == x.max() and np.ptp(image.array[c]) == 0),
-        alignment=measure_alignment(image.array, indices, ignored) if align and reader.labels.is_dense else None,
-        has_blank_slices=reader.labels.is_dense and ignored is None and _has_blank_slices(indices),
+        alignment=measure_alignment(image.array, indices, ignored) if align and is_complete else None,
+        has_blank_slices=is_complete and ignored is None and _has_blank_slices(indices),
         texture=measure_texture(image),
         thumbnail=(thumbnail - thumbnail.mean()) / max(thumbnail.std(), 1e-9),
         checksum=voxel_checksum(stored, dims),

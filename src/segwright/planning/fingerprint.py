@@ -31,6 +31,10 @@ class Fingerprint:
     cases: Sequence[CaseFacts]
     unread: Sequence[Case] = ()
     """The cases that a short budget left no time to measure. Their classes all occur in measured cases."""
+    has_scribbles: bool = False
+    """Whether the labels are sparse. The cases' measurements are then those of a guess at the whole regions."""
+    unlabelled: int = 0
+    """The number of images without a label."""
 
     @property
     def all_cases(self) -> list[Case]:
@@ -85,11 +89,14 @@ def compute_fingerprint(
     )
     values = {**survey.unread, **{facts.case: facts.values for facts in cases}}
     _check_annotated_classes(dataset, data.labels, values)
-    fingerprint = Fingerprint(reader.task, data, cases, list(survey.unread))
+    has_scribbles = dataset.description.scribbles is not None
+    unlabelled = len(dataset.unlabelled_images)
+    fingerprint = Fingerprint(reader.task, data, cases, list(survey.unread), has_scribbles, unlabelled)
     typical = TypicalCase.fit(data.labels, values, [facts.texture for facts in cases])
     appearances = [facts.content.appearance for facts in cases]
     distribution = TrainingDistribution.fit(fingerprint.spacings, appearances, len(data.channels))
-    size = TypicalSize.fit([_list_chords(fingerprint, facts) for facts in cases]) if reader.labels.is_dense else None
+    has_sizes = reader.labels.is_dense and not has_scribbles
+    size = TypicalSize.fit([_list_chords(fingerprint, facts) for facts in cases]) if has_sizes else None
     return replace(fingerprint, data=data.model_copy(update={"seen": distribution, "typical": typical, "size": size}))
 
 

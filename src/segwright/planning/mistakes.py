@@ -27,7 +27,8 @@ def warn_of_mistakes(dataset: Dataset, fingerprint: Fingerprint) -> bool:
     """Log a warning for each likely mistake. Return whether any labels seem misaligned with their images."""
     cases = sorted(fingerprint.cases, key=lambda facts: facts.case.name)
     scheme = fingerprint.data.labels
-    find_labels(fingerprint.task).warn_of_mistakes(dataset, scheme, cases)
+    if not fingerprint.has_scribbles:
+        find_labels(fingerprint.task).warn_of_mistakes(dataset, scheme, cases)
     alignments = {facts.case.label: facts.alignment for facts in cases if facts.alignment and not facts.constant}
     are_misplaced = warn_of_misplaced_labels(alignments, [structure.name for structure in scheme.structures])
     _warn_of_duplicates(cases, dataset.groups)

@@ -86,6 +86,7 @@ class Plan(Config):
     structures: Selection = ()
     overlap: bool = False
     partial_labels: bool = False
+    scribbles: bool = False
     chunks: Chunks = Field(default_factory=Chunks)
     preprocessing: Literal["robust", "segwright", "nnunet"] = "segwright"
     crop: bool

@@ -113,6 +113,9 @@ class TaskPlanning:
 
     def choose_sampling(self, choices: Choices, fingerprint: Fingerprint) -> None:
         """Choose `foreground_share`."""
+        if fingerprint.has_scribbles:
+            choices.choose("foreground_share", 1.0, "Each patch is sampled at a voxel that was drawn.")
+            return
         ignore = fingerprint.data.labels.ignore
         cases = fingerprint.cases
         ignored = np.mean([c.values[ignore].voxels / math.prod(c.shape) if ignore in c.values else 0 for c in cases])

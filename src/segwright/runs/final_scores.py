@@ -50,7 +50,8 @@ class ValidationCases:
 
     def read(self, name: str) -> tuple[Volume, Any]:
         """Return a case's image and ground truth. If the files have no voxel size, the `spacing` setting is used."""
-        image, label = self.run.reader.read(self.cases[name])
+        case = self.cases[name]
+        image, label = self.run.reader.read(replace(case, label=case.dense_label or case.label))
         if image.unit != "mm" and self.run.plan.spacing and isinstance(label, Volume):
             affine = image.affine.copy()
             affine[:, list(canonical_orientation(image, self.run.record.data.dims).order)] *= self.run.plan.spacing

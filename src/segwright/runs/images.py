@@ -13,6 +13,7 @@ from torch import nn
 
 from segwright.data.splits.patients import list_patient_groups
 from segwright.engine.hardware import can_compile
+from segwright.engine.loop import Plugin
 from segwright.errors import InputError, TrainingError, format_list
 from segwright.interop.loading import load_model
 from segwright.logs import LogRecorder, log, record_log
@@ -36,6 +37,8 @@ from segwright.runs.scoring_time import plan_scoring
 from segwright.runs.starting import open_warm_start
 from segwright.runs.trainer import Components, Experiment
 from segwright.runs.trials import Trials
+from segwright.runs.unlabelled import UnlabelledLoader, list_unlabelled_cases
+from segwright.sampling.patches import Example
 from segwright.storage.atomic import write_text
 from segwright.storage.checkpoint import read_record
 from segwright.storage.formats import write_json
@@ -88,6 +91,7 @@ class ImageExperiment(Experiment):
         # Sample patches and augment them. The task makes their targets from their labels.
         training = find_task(plan.task).training(plan, data, job.seed, job.device, job.user_parts.resolve(plan.custom))
         stream = training.sample_patches(train_examples, "training", augment=True)
+        unlabelled, loaders = self._load_unlabelled(cache, train_examples)
 
         # Build the network, and pair it with the task's loss. Methods may change both.
         with seed_weights(job.seed):
@@ -104,6 +108,8 @@ class ImageExperiment(Experiment):
                 is_timed=bool(job.budget.seconds),
                 grown=plan.grown,
                 is_fixed=training.has_fixed_step,
+                has_exclusive_classes=training.has_exclusive_classes,
+                unlabelled=training.sample_patches(unlabelled, "unlabelled", augment=True) if unlabelled else None,
             )
             setup = apply_methods(setup, plan.methods, has_classes=training.classes is not None)
         if job.init and not is_resumed:
@@ -115,7 +121,7 @@ class ImageExperiment(Experiment):
         # Monitor training on fixed patches, and reserve time for scoring whole cases.
         monitors = Monitors(training, setup, train_examples, validation_examples)
         self._diagnosis = monitors.make_diagnosis(labels_misplaced=self._labels_misplaced)
-        plugins = [self._loader, *monitors.make_validation(), self._diagnosis]
+        plugins = [self._loader, *loaders, *monitors.make_validation(), self._diagnosis]
         if job.ranks.is_main:
             plugins.append(Previews(setup.previews, setup.epoch, train_examples, self.folder.pictures))
             plugins += monitors.make_pictures(self.folder.pictures)
@@ -130,6 +136,18 @@ class ImageExperiment(Experiment):
             has_ignore_label=data.labels.ignore is not None,
             compiles=self._should_compile(),
         )
+
+    def _load_unlabelled(self, cache: Cache, labelled: list[Example]) -> tuple[list[Example], list[Plugin]]:
+        """Return the unlabelled examples that the run's methods need, and the plug-in that adds the rest of them."""
+        if not any(method.uses_unlabelled for method in self.plan.methods.values()):
+            return [], []
+        cases = list_unlabelled_cases(self._source)
+        loader = UnlabelledLoader(cases, cache, labelled, self.run.deadline)
+        if not loader.examples:
+            log.warning("There is no unlabelled image to learn from, so the training images stand in for them.")
+            return [], []
+        log.info("Unlabelled images that train: %d.", len(cases))
+        return loader.examples, [loader]
 
     def begin(self) -> None:
         job = self.job

@@ -70,8 +70,8 @@ def hold_out_new_patients(
 ) -> NamedSplit | None:
     """Return a split that validates on no training patient of the starting model, or None if no change is needed.
 
-    It validates on the requested fold's unseen cases, and on that model's validation cases. A cross-validation
-    divides the unseen cases among its folds.
+    It validates on that model's validation cases and, unless the data has all of those, on the requested fold's unseen
+    cases. A cross-validation divides the unseen cases among its folds.
     """
     job = source.job
     split = source.split
@@ -94,13 +94,18 @@ def hold_out_new_patients(
     is_cut_in_space = not planned.isdisjoint(groups(split.train)) and any(case.box for case in split.validation)
     if is_cut_in_space and trained_cases.isdisjoint(split.validation):
         return None
-    if not is_cut_in_space and planned <= new_groups and not job.each_fold:
+    earlier = _find_matches(images, start.held_out)
+    is_kept = bool(earlier) and len(earlier) >= len(start.held_out) and groups(earlier) <= new_groups
+    is_kept &= not (job.each_fold or is_cut_in_space or source.dataset.held_out)
+    if not is_cut_in_space and not job.each_fold and (planned == groups(earlier) if is_kept else planned <= new_groups):
         return None
-    if job.each_fold:
+    if is_kept:  # so that the scores can be compared, and every added label trains
+        held_out = groups(earlier)
+    elif job.each_fold:
         count = count_folds(source.dataset)
         held_out = select_fold(new_groups, job.fold, count) if len(new_groups) >= count else set()
     else:
-        held_out = new_groups & (planned | groups(_find_matches(images, start.held_out))) or select_fold(new_groups, 0)
+        held_out = new_groups & (planned | groups(earlier)) or select_fold(new_groups, 0)
     if not held_out:
         log.warning(
             "The starting model has trained on these cases, so too few are left to hold out, and the scores flatter "

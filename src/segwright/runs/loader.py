@@ -49,6 +49,7 @@ class IncrementalCaseLoader(Plugin):
     """Loads the waiting cases between steps, and appends them to `examples`, which the training stream samples from."""
 
     name = "loader"
+    noun = "training cases"
 
     def __init__(
         self, examples: list[Example], waiting: Sequence[Case], load: Callable[[Case], Example], deadline: float
@@ -74,7 +75,7 @@ class IncrementalCaseLoader(Plugin):
             warnings.append(f"{count} case(s) could not be loaded, and were left out. `segwright check` lists them.")
         if self._waiting:
             warnings.append(
-                f"Only {len(self._examples)} of the {self._total} training cases, chosen at random, were loaded within "
+                f"Only {len(self._examples)} of the {self._total} {self.noun}, chosen at random, were loaded within "
                 "the time budget. The same command with a larger --time continues the run, and adds the others."
             )
         return warnings
@@ -93,7 +94,7 @@ class IncrementalCaseLoader(Plugin):
             self._examples.extend(self._loaded_not_added)
             self._loaded_not_added.clear()
         if not self._waiting:
-            report.log_event(f"All {len(self._examples)} training cases are in use.")
+            report.log_event(f"All {len(self._examples)} {self.noun} are in use.")
 
     def _load_next(self) -> None:
         began = time.monotonic()

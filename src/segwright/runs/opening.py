@@ -12,7 +12,8 @@ from segwright.data.images.channel_files import order_files_of_cases
 from segwright.data.images.stacks import check_stacks
 from segwright.data.labels.files import OverlapFound, enable_overlap
 from segwright.data.labels.missing import infer_drawn_classes
-from segwright.data.layouts.datasets import apply_drawn_classes, find_dataset
+from segwright.data.labels.scribble_conventions import open_scribbles
+from segwright.data.layouts.datasets import apply_drawn_classes, find_dataset, find_scribbles
 from segwright.data.layouts.merging import merge_datasets
 from segwright.data.object_classes import guess_from_class_maps
 from segwright.data.reader import CaseReader, check_headers
@@ -21,7 +22,7 @@ from segwright.data.splits.folds import Split, split_dataset
 from segwright.data.splits.patients import group_by_patient, restore_patient_groups
 from segwright.data.task_guess import guess_from_files, guess_from_masks
 from segwright.data.task_labels import find_labels
-from segwright.errors import Faults, InputError
+from segwright.errors import Faults, InputError, format_list
 from segwright.interop.pytc.files import DatasetFiles
 from segwright.logs import log
 from segwright.planning.checksums import Checksums
@@ -168,12 +169,15 @@ def _find_masks(
     is_binary = is_soft or settings.get("threshold") is not None
     if selection and (is_binary or are_objects or files or len(data) > 1):
         raise InputError("structures is for the named classes of one data set, without a threshold. Leave it out.")
-    find = partial(
-        find_dataset, faults=faults, object_masks=are_objects or not task, learnt=learnt, selection=selection
-    )
+    scribbles = [None if files else find_scribbles(path, settings.get("scribbles")) for path in data]
+    if any(scribbles) and (len(data) > 1 or is_binary or selection or settings.get("overlap")):
+        raise InputError("scribbles/ is for one data set, without threshold, soft_labels, structures or overlap.")
+    options: dict[str, Any] = {"learnt": learnt, "selection": selection, "scribbles": scribbles[0]}
+    find = partial(find_dataset, faults=faults, object_masks=are_objects or not task, **options)
     parts = [files.dataset(path) if files else find(path) for path in data]
     is_complete = is_binary or are_objects or settings.get("partial_labels") is False
-    if not is_complete and not (resumed and resumed.reading.version == 1):  # that took all that is missing as absent
+    takes_missing_as_absent = resumed and resumed.reading.version == 1
+    if not (is_complete or takes_missing_as_absent or any(scribbles)):
         parts = [_decide_on_missing_structures(part, faults) for part in parts]
     for key in ("threshold", "ignore", "overlap"):
         if len(parts) > 1 and settings.get(key) not in (None, False):
@@ -198,7 +202,13 @@ def _find_masks(
         description = replace(description.merge_classes(), soft=is_soft)
     if is_complete:
         dataset = _treat_as_fully_annotated(dataset)
-    return replace(dataset, description=description)
+    dataset = replace(dataset, description=description)
+    if scribbles[0]:
+        dataset = open_scribbles(dataset, scribbles[0], faults, are_objects=are_objects if task else None)
+    if dataset.unlabelled_images:
+        names = format_list(sorted(dataset.unlabelled_images))
+        log.info("%d image(s) have no label, and do not count as negatives: %s.", len(dataset.unlabelled_images), names)
+    return dataset
 
 
 def _decide_on_missing_structures(dataset: Dataset, faults: Faults) -> Dataset:

@@ -71,6 +71,11 @@ class Training(ABC):
         """The classes of the target `classes`, if any. Pseudo-Dice, the diagnosis and the figures use them."""
         return None
 
+    @property
+    def has_exclusive_classes(self) -> bool:
+        """Whether the main output is the logits of a softmax over `classes`, which is the only target."""
+        return False
+
     def class_logits(self, output: Tensor) -> Tensor:
         """Return the part of the network's main output that predicts the target `classes`."""
         return output

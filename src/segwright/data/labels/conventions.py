@@ -134,16 +134,17 @@ def require_no_scribbles(sample: Sequence[SampledLabel], description: Descriptio
     fractions = [np.mean(label.volume.array == commonest) for label in annotated]
     if commonest in _known_classes(description) or np.median(fractions) < _DOMINANT_FRACTION:
         return
-    stacks = [_fullest_slices(label.volume.array[0], commonest) for label in annotated]
-    if not all(_are_strokes(stacks, value) for value in found - {commonest}):
+    stacks = [fullest_slices(label.volume.array[0], commonest) for label in annotated]
+    if not all(are_strokes(stacks, value) for value in found - {commonest}):
         return
     percent = math.floor(100 * np.median(fractions))
     strokes = format_list(map(value_name, sorted(found - {commonest})))
     evidence = f"the value {value_name(commonest)} fills {percent}% of the labels, and {strokes} are thin strokes"
     if commonest != 0 and 0 in found:
-        raise InputError(f"{annotated[0].path}: {evidence}, as in scribbles. {_remedy(commonest)}")
-    if not _values_touch(stacks, commonest):
-        message = "%s: %s that never meet. If they are scribbles, give --set ignore=%d, or the rest is learnt as %s."
+        remedy = f"If so, rename their folder scribbles/. {_remedy(commonest)}"
+        raise InputError(f"{annotated[0].path}: {evidence}, as in scribbles. {remedy}")
+    if not values_touch(stacks, commonest):
+        message = "%s: %s that never meet. If they are scribbles, rename the folder scribbles/, or %d is learnt as %s."
         log.warning(message, annotated[0].path, evidence, commonest, "background" if commonest == 0 else "a class")
 
 
@@ -199,7 +200,7 @@ def _remedy(value: int) -> str:
     )
 
 
-def _fullest_slices(mask: Array, fill: int) -> Array:
+def fullest_slices(mask: Array, fill: int) -> Array:
     """Return the most annotated slices, shaped (slices, y, x), along the axis where the annotation changes most."""
     if mask.ndim == 2:
         return mask[None]
@@ -210,7 +211,7 @@ def _fullest_slices(mask: Array, fill: int) -> Array:
     return np.moveaxis(mask, axis, 0)[fullest]
 
 
-def _are_strokes(stacks: Sequence[Array], value: int) -> bool:
+def are_strokes(stacks: Sequence[Array], value: int) -> bool:
     """Return whether the value's components are, on average, very thin, or narrow and long."""
     planes = [plane for stack in stacks for plane in stack == value]
     area = sum(int(np.count_nonzero(plane)) for plane in planes)
@@ -224,7 +225,7 @@ def _are_strokes(stacks: Sequence[Array], value: int) -> bool:
     return bool(width < 1 or (is_long and width <= max(_PEN_WIDTH_VOXELS, _MAX_STROKE_WIDTH_FRACTION * side)))
 
 
-def _values_touch(stacks: Sequence[Array], fill: int) -> bool:
+def values_touch(stacks: Sequence[Array], fill: int) -> bool:
     """Return whether different annotated values touch, as arteries and veins do where they cross."""
     left = np.concatenate([stack[..., :-1].ravel() for stack in stacks])
     right = np.concatenate([stack[..., 1:].ravel() for stack in stacks])

@@ -58,6 +58,8 @@ def read_label_file(
 ) -> Volume:
     """Return the label as one channel of integers, ignored outside its valid mask. May raise `OverlapFound`."""
     label = _read_values(path, description, threshold, remedy, box)
+    if description.scribbles and description.scribbles.folder in path.parents:
+        label = description.scribbles.decode(label)
     valid = description.valid.get(path)
     if valid is None:
         return label

@@ -18,7 +18,8 @@ from segwright.data.layouts.case_table import has_image_column, has_label_paths,
 from segwright.data.layouts.dicom_series import scan_archive
 from segwright.data.layouts.label_files import find_loose_labels, list_outlines
 from segwright.data.layouts.mask_detection import rename_after_images, strip_kind
-from segwright.data.naming import index_by_stem, list_entries, order_numbered_channels, split_channel
+from segwright.data.naming import group_channels, index_by_stem, list_entries, order_numbered_channels, split_channel
+from segwright.data.scribbles import FOLDER
 from segwright.data.table import read_groups
 from segwright.errors import Faults, InputError, format_list
 from segwright.logs import log
@@ -47,14 +48,16 @@ def find_dataset(
     object_masks: bool = True,
     learnt: Collection[str] = (),
     selection: Sequence[str] = (),
+    scribbles: Path | None = None,
 ) -> Dataset:
     """Return the data set in a folder or a table. If `faults` is passed, invalid cases are added to it and skipped.
 
     `object_masks` allows a case's folder of masks to hold one file for each object, and not for each class.
-    `learnt` are the classes of a run that is resumed, and `selection` is the setting `structures`.
+    `learnt` are the classes of a run that is resumed, and `selection` is the setting `structures`. With
+    `scribbles`, the labels are those in that folder.
     """
     errors = Faults() if faults is None else faults
-    dataset = find_cases(data, errors, selection)
+    dataset = find_cases(data, errors, selection, scribbles)
     description = dataset.description
     labels = {name: case.label for name, case in dataset.cases.items()}
     if object_masks and not selection:
@@ -76,7 +79,7 @@ def apply_drawn_classes(dataset: Dataset) -> Dataset:
     return replace(dataset, cases={name: replace(case, drawn=drawn.get(name)) for name, case in dataset.cases.items()})
 
 
-def find_cases(data: Path, faults: Faults, selection: Sequence[str] = ()) -> Dataset:
+def find_cases(data: Path, faults: Faults, selection: Sequence[str] = (), scribbles: Path | None = None) -> Dataset:
     """Return the cases in a folder or a table, with a description that has only what the data set declares."""
     if not (is_table(data) or data.is_dir() or (data.is_file() and outline_format(data) == "coco")):
         raise InputError(f"{data}: is not a folder or a table. Give a folder that holds images/ and labels/.")
@@ -84,7 +87,10 @@ def find_cases(data: Path, faults: Faults, selection: Sequence[str] = ()) -> Dat
     description = Description()
     with faults.collect():
         description = read_description(root)
-    found, description = _read_layout(data, description, faults, selection)
+    if scribbles:
+        found = _pair_scribbles(scribbles, faults)
+    else:
+        found, description = _read_layout(data, description, faults, selection)
 
     cases = {}
     grids = {}
@@ -96,7 +102,7 @@ def find_cases(data: Path, faults: Faults, selection: Sequence[str] = ()) -> Dat
     if not cases:
         faults += found.left_out
     unlabelled = (*found.unlabelled, *(found.cases.keys() - cases.keys()))
-    unknown = sorted(description.drawn.keys() - cases.keys() - set(unlabelled))
+    unknown = sorted(description.drawn.keys() - cases.keys() - {*unlabelled, *found.unlabelled_images})
     if unknown:
         log.warning("%s lists cases that have no files: %s.", root / "annotated.json", format_list(unknown))
     _check_label_paths(cases, faults)
@@ -106,7 +112,37 @@ def find_cases(data: Path, faults: Faults, selection: Sequence[str] = ()) -> Dat
             groups = read_groups(root / "cases.csv", cases)
     groups = {name: group for name, group in groups.items() if name in cases}
     description = replace(description, grids=grids)
-    return Dataset(root, cases, description, groups, unlabelled=unlabelled, left_out=tuple(found.left_out))
+    dataset = Dataset(root, cases, description, groups, unlabelled=unlabelled, left_out=tuple(found.left_out))
+    return replace(dataset, unlabelled_images=found.unlabelled_images)
+
+
+def find_scribbles(data: Path, is_wanted: bool | None) -> Path | None:
+    """Return the folder `scribbles/` if it trains: where it is wanted, and by default where no other labels are."""
+    folder = _find_folders(data).get(FOLDER) if data.is_dir() and "images" in _find_folders(data) else None
+    if is_wanted and not folder:
+        raise InputError(f"{data}: has no folders images/ and scribbles/, which the setting scribbles is for.")
+    if is_wanted is None and folder and find_image_and_label_folders(data):
+        log.info("%s trains on its dense labels. --set scribbles=true picks the scribbles.", data)
+        return None
+    return None if is_wanted is False else folder
+
+
+def _pair_scribbles(folder: Path, faults: Faults) -> FoundCases:
+    found = _pair_folders(_find_folders(folder.parent)["images"], folder, faults)
+    dense = find_image_and_label_folders(folder.parent)
+    labels = rename_after_images(list_labels(dense[1], faults), found.cases) if dense else {}
+    missing = sorted(found.cases.keys() - labels.keys())
+    if dense and missing:
+        log.warning(
+            "%s has no label for %s, so all cases are scored on their scribbles.", dense[1], format_list(missing)
+        )
+    if missing:
+        return found
+    return replace(found, cases={name: replace(case, dense_label=labels[name]) for name, case in found.cases.items()})
+
+
+def _find_folders(root: Path) -> dict[str, Path]:
+    return {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
 
 
 def _read_layout(
@@ -118,7 +154,7 @@ def _read_layout(
         loose = find_loose_labels(data)
         if not loose:
             raise InputError(f"{data}: has no images beside it. Put them in its folder, or in images/ there.")
-        return FoundCases(_pair(*loose, data, faults)), description
+        return _pair(*loose, data, faults), description
     if description.files:
         return FoundCases(_read_described_cases(data, description, faults)), description
     table = data / "cases.csv"
@@ -126,7 +162,8 @@ def _read_layout(
     if folders and not has_label_paths(table):
         if needs_references(*folders):
             return read_archive(*folders, description, selection)
-        return FoundCases(_keep_listed(_pair_folders(*folders, faults), description)), description
+        found = _pair_folders(*folders, faults)
+        return replace(found, cases=_keep_listed(found.cases, description)), description
     if has_image_column(table):
         return read_table_cases(table, description, faults)
     if has_bids_labels(data):
@@ -134,7 +171,7 @@ def _read_layout(
     case_folders = find_case_folders(data)
     loose = find_loose_labels(data)
     if loose and len(case_folders) < 2:
-        return FoundCases(_pair(*loose, data, faults)), description
+        return _pair(*loose, data, faults), description
     if all(is_dicom(mask) for folder in case_folders for mask in folder.masks) and holds_structure_sets(data):
         return read_archive(data, None, description, selection)
     if not case_folders:
@@ -147,7 +184,7 @@ def holds_cases(folder: Path) -> bool:
     """Return whether a folder has images and masks in any layout but that of `images/` and `labels/`."""
     if has_label_paths(folder / "cases.csv") or read_description(folder).files or has_bids_labels(folder):
         return True
-    if find_case_folders(folder) or find_loose_labels(folder):
+    if find_scribbles(folder, None) or find_case_folders(folder) or find_loose_labels(folder):
         return True
     return holds_structure_sets(folder) and bool(scan_archive(folder).series)
 
@@ -158,7 +195,8 @@ def needs_references(image_folder: Path, label_folder: Path) -> bool:
         return False
     faults = Faults()
     with faults.collect():
-        _pair_folders(image_folder, label_folder, faults)
+        if _pair_folders(image_folder, label_folder, faults).unlabelled_images:
+            faults.append("Some images have no label of their name.")
     return bool(faults) and bool(scan_archive(image_folder).series)
 
 
@@ -178,7 +216,7 @@ def add_valid_masks(
 
 def find_image_and_label_folders(root: Path) -> tuple[Path, Path] | None:
     """Return `images/` and `labels/`, or their equivalents in another layout, if the folder has both."""
-    folders = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
+    folders = _find_folders(root)
     return next(((folders[a], folders[b]) for a, b in _FOLDER_PAIRS if a in folders and b in folders), None)
 
 
@@ -208,15 +246,15 @@ def _find_only_file(path: Path) -> Path:
     return files[0] if len(files) == 1 else path
 
 
-def _pair_folders(image_folder: Path, label_folder: Path, faults: Faults) -> dict[str, Case]:
+def _pair_folders(image_folder: Path, label_folder: Path, faults: Faults) -> FoundCases:
     images = index_by_stem(list_entries(image_folder), faults)
     return _pair(images, list_labels(label_folder, faults), image_folder.parent, faults)
 
 
-def _pair(images: Mapping[str, Path], labels: Mapping[str, Path], root: Path, faults: Faults) -> dict[str, Case]:
+def _pair(images: Mapping[str, Path], labels: Mapping[str, Path], root: Path, faults: Faults) -> FoundCases:
     labels = rename_after_images(labels, images)
     channels: dict[str, dict[int, Path]] = defaultdict(dict)
-    unlabelled = []
+    unlabelled = {}
     for name, entry in images.items():
         path = _find_only_file(entry)
         case, index = split_channel(name)
@@ -227,22 +265,21 @@ def _pair(images: Mapping[str, Path], labels: Mapping[str, Path], root: Path, fa
         elif entry.with_name(name + CELLPOSE_ENDING).exists():
             faults.append(f"{entry.with_name(name + CELLPOSE_ENDING)}: {CELLPOSE_REFUSAL}")
         else:
-            unlabelled.append(path.name)
-    if unlabelled and channels and all(outline_format(path) == "coco" for path in labels.values()):
-        log.warning("%s: no COCO file lists %s. They are left out.", root, format_list(unlabelled))
-        unlabelled = []
-    unpaired = {"label": unlabelled, "image": [path.name for name, path in labels.items() if name not in channels]}
-    missing = "; ".join(f"no {kind} for {format_list(names, 20)}" for kind, names in unpaired.items() if names)
-    if missing:
+            unlabelled[name] = path
+    orphans = [path.name for name, path in labels.items() if name not in channels]
+    if orphans:  # a misspelt name, and the images without a label may show which
+        others = f"no label for {format_list((path.name for path in unlabelled.values()), 20)}; " * bool(unlabelled)
         faults.append(
-            f"{root}: {missing}. An image and its label share a name (a label may add _seg, and "
-            "channels _0000, _0001, ...). Add, rename or move these files, or pair them in a table of cases."
+            f"{root}: {others}no image for {format_list(orphans, 20)}. An image and its label share a name (a label "
+            "may add _seg, and channels _0000, _0001, ...). Add, rename or move these files, or pair them in a table "
+            "of cases."
         )
     cases = {}
     for name, numbered in channels.items():
         with faults.collect():
             cases[name] = Case(name, order_numbered_channels(name, numbered), labels[name])
-    return cases
+    files_per_case = max(map(len, channels.values()), default=1)
+    return FoundCases(cases, unlabelled_images=group_channels(unlabelled, files_per_case, faults))
 
 
 def _keep_listed(cases: dict[str, Case], description: Description) -> dict[str, Case]:

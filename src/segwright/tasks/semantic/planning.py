@@ -58,6 +58,8 @@ class SemanticPlanning(TaskPlanning):
             choices.choose("loss.dice_background", True, reason)
         else:
             choices.choose("loss.dice_background", False)
+        if fingerprint.has_scribbles and not labels.regions:
+            choices.choose("gated_crf.enabled", True, "It carries the strokes out to the edges in the image.")
         strays = [] if choices.given.get("soft_labels") else choose_stray_fractions(fingerprint)
         if strays:
             reason = "A class that is one piece in every label loses the pieces below this share of its largest."

@@ -60,6 +60,10 @@ class SemanticTraining(Training):
         return self.data.labels
 
     @property
+    def has_exclusive_classes(self) -> bool:
+        return not self.classes.regions
+
+    @property
     def outside(self) -> int:
         return 0 if self.plan.augmentation.recipe == "nnunet" or self._loss_lacks_weight else super().outside
 

@@ -16,7 +16,7 @@ from segwright.logs import log
 from segwright.storage.text import MAX_BYTES
 
 SOFTWARE = "Segwright"  # the writer's name in the files that are written
-READABLE_FORMATS = "NIfTI, Analyze, NRRD, MetaImage, DICOM, TIFF, PNG, JPEG, HDF5, Zarr or N5"
+READABLE_FORMATS = "NIfTI, Analyze, NRRD, MetaImage, DICOM, TIFF, PNG, JPEG, HDF5, Zarr, N5, ND2, LIF, CZI or MRC"
 _SUFFIXES = {
     "nifti": ".nii.gz .nii .hdr.gz .hdr .img.gz .img",
     "nrrd": ".seg.nrrd .seg.nhdr .nrrd .nhdr",
@@ -60,6 +60,7 @@ CELLPOSE_REFUSAL = (
     "is Cellpose's pickle, which could run code when it is opened, so Segwright never does. Export its masks: "
     "in Cellpose by File > Save masks as PNG/tif, or with --save_tif."
 )
+_OFTEN_CONVERTED = ("refused", "nd2", "lif", "czi", "mrc")  # passed over beside a copy in another format
 _UID = re.compile(r"\d+(\.\d+){2,}")
 
 
@@ -177,9 +178,10 @@ def image_files(folder: Path) -> list[Path]:
     """Return the images directly in a folder, sorted, without hidden files such as macOS's `._a.tif`."""
     paths = (path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and not is_collection(path))
     found = drop_voxel_files([path for path in paths if _parse_extension(path) or path.is_dir() or is_dicom(path)])
-    converted = {stem(path) for path in found if file_extension(path).lower() not in _REFUSED}
+    originals = {path for path in found if _FORMATS.get(file_extension(path).lower()) in _OFTEN_CONVERTED}
+    converted = {stem(path) for path in found if path not in originals}
     converted |= {re.sub("(_cp)?(_masks?)?$", "", name) + "_seg" for name in converted}  # Cellpose's pickles
-    return [path for path in found if file_extension(path).lower() not in _REFUSED or stem(path) not in converted]
+    return [path for path in found if path not in originals or stem(path) not in converted]
 
 
 def subfolders(folder: Path) -> list[Path]:
