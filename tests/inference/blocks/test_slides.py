@@ -259,3 +259,21 @@ def test_an_ndpi_has_its_pixel_size_and_levels_and_not_its_macro_image(tmp_path)
     level = read_level(tmp_path / "a.ndpi", 1)
     np.testing.assert_allclose(level.array, shrink(image, 4).transpose(2, 0, 1) + 0.0, atol=3)
     assert level.spacing == pytest.approx((0.001, 0.001))
+
+
+def test_objects_in_blocks_have_the_classes_that_they_have_in_the_whole(tmp_path):
+    image, label = toy.cells((56, 64), 0)
+    kinds = ((label > 0) * (1 + label % 2)).astype(np.uint8)
+    image[kinds == 2] += 70
+    for folder, array in (("images", image), ("labels", label), ("classes", kinds)):
+        toy.save(tmp_path / "data" / folder / "a.png", array)
+    segwright.train(tmp_path / "data", tmp_path / "run", steps=60, settings=toy.BARE | {"patch": 32})
+    tifffile.imwrite(tmp_path / "a.tif", image)
+    found = []
+    for name, settings in (("whole", {}), ("blocks", {"block": [32, 32]})):
+        options = {"tta": "none", "format": "geojson", "settings": settings}
+        (path,) = segwright.predict(tmp_path / "run", tmp_path / "a.tif", tmp_path / name, **options)
+        features = json.loads(path.read_text())["features"]
+        found.append(sorted(feature["properties"]["classification"]["name"] for feature in features))
+    assert set(found[0]) == {"1", "2"}
+    assert found[0] == found[1]

@@ -235,7 +235,7 @@ class InstanceSteps(Steps):
 
     @property
     def _class_channels(self) -> slice | None:
-        return self.task.plan.maps.spans.get("classes")
+        return self.task.plan.maps.spans.get("types")
 
     def _begin(self) -> None:
         super()._begin()
