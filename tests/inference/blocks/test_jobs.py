@@ -101,7 +101,12 @@ def test_objects_in_blocks_are_those_of_the_whole(neuron_run, tmp_path, ending):
         neuron_run, image, tmp_path / "out", tta="none", workers=2, settings={"block": [16, 32, 32]}
     )
     assert agrees(whole, path)
-    assert sorted(part.name for part in path.parent.glob("[!.]*")) == [path.name, "label_values.json", "objects"]
+    assert sorted(part.name for part in path.parent.glob("[!.]*")) == [
+        path.name,
+        "label_values.json",
+        "objects",
+        "objects.csv",
+    ]
     table = np.loadtxt(path.parent / "objects" / "a.csv", delimiter=",", skiprows=1)
     np.testing.assert_array_equal(table[:, 1], np.bincount(segwright.read(path).array.ravel())[1:])
 
