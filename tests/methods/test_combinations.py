@@ -88,7 +88,11 @@ def test_a_method_acts_and_resumes_to_the_same_bits(data, plain, tmp_path, monke
     assert (tmp_path / "whole/pictures/mixup-000000.png").exists() == (name == "mixup")
 
 
-@pytest.mark.parametrize("pair", list(combinations(EAGER, 2)), ids="+".join)
+# Self-training differs from consistency only in when its teacher stops learning.
+PAIRS = [pair for pair in combinations(EAGER, 2) if "self_training" not in pair or pair in REFUSED]
+
+
+@pytest.mark.parametrize("pair", PAIRS, ids="+".join)
 def test_every_pair_works_or_is_refused_by_name(data, tmp_path, pair):
     if pair in REFUSED:
         with pytest.raises(InputError, match=" and ".join(pair).replace("_", "-")):

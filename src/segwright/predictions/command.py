@@ -45,7 +45,6 @@ from segwright.reports.drawing import save_picture
 from segwright.reports.progress import show_progress
 from segwright.reports.tables import escape_formula
 from segwright.storage.origins import Origin, write_with_origin
-from segwright.volumes.calibration import calibrate
 from segwright.volumes.frames import as_frame, count_time_points
 from segwright.volumes.reading import read
 from segwright.volumes.saving import require_replaceable
@@ -181,8 +180,8 @@ class Workload:
                 rows = [row for case in self._summaries for row in self._volumes[case]]
                 write_volume_table(request.out, list_volume_columns(request.model), rows, origin)
             self.written.update(self._summaries)
-            if self.written and request.model.task.numbers_objects:
-                self._objects.write(request.out / OBJECT_TABLE, request.origin(*self._objects.cases & self.written))
+            if self._summaries and request.model.task.numbers_objects:
+                self._objects.write(request.out / OBJECT_TABLE, origin)
             self._objects.close()
         warn_of_ratio(request.model, self._ratios)
 
@@ -256,9 +255,10 @@ class Workload:
     def _finish_blocks(self, case: str, mask: Volume, types: Volume | None) -> Mapping[int, str]:
         task = self._request.model.task
         if task.numbers_objects:
-            mask = calibrate(mask, self._request.model.preprocessor.reading.given_spacing)
             mask = mask if types is None else ObjectMask.of(mask, vote_on_classes(mask, types, task.object_classes))
-            self._measure_objects(case, mask, self._request.origin(case))
+            origin = self._request.origin(case)
+            self._measure_objects(case, mask, origin)
+            self._objects.write(self._request.out / OBJECT_TABLE, origin)  # a resumed command passes over this case
         return get_classes(mask)
 
     def _measure_objects(self, case: str, mask: Volume, origin: Origin) -> None:

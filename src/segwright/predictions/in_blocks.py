@@ -16,7 +16,7 @@ from segwright.predictions.block_planning import plan_workers
 from segwright.predictions.destinations import Destination
 from segwright.predictions.mask_formats import save_in_format
 from segwright.predictions.request import Request
-from segwright.predictions.tables import write_rows
+from segwright.predictions.tables import add_class_column, write_rows
 from segwright.reports.progress import show_progress
 from segwright.storage.atomic import DISK_FULL_ERRNOS
 from segwright.volumes.box import Shape
@@ -74,7 +74,7 @@ def predict_in_blocks(
             mask = job.store.on_grid("mask", steps.header)
             classes = finish(mask, steps.open_types())
             if destination.case_table:
-                write_rows(destination.case_table, steps.case_table(), origin)
+                write_rows(destination.case_table, add_class_column(steps.case_table(), classes), origin)
             for image, path in destination.maps.items():
                 job.deliver(image, steps.header, path, origin)
             if form:

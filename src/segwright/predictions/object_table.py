@@ -30,10 +30,6 @@ class ObjectTable:
         self._spans: dict[str, tuple[int, int]] = {}
         self._headers: dict[str, list[str]] = {}
 
-    @property
-    def cases(self) -> set[str]:
-        return set(self._spans)
-
     def add(self, case: str, frames: Iterable[Columns]) -> None:
         """Keep a case's measurements."""
         with self._lock:

@@ -25,6 +25,7 @@ def _format_summary(summary: dict[str, Any]) -> str:
     lines = [
         f"Task: {summary['task']}",
         f"Cases: {summary['cases']}, {summary['dims']}D, {patients}",
+        *[f"Images without a label: {summary['unlabelled']}"] * bool(summary["unlabelled"]),
         f"Channels: {len(summary['channels'])} ({format_list(map(_format_channel, summary['channels']), 8)})",
         f"Shape ({axes}): {_format_range(summary['shape'])}",
         f"Spacing ({axes}): {spacing}",

@@ -89,7 +89,7 @@ class LiveRun:
         focused = []
         for case in changed:
             earlier = self._cases.get(case.name)
-            before = earlier and np.array(earlier.label.array)
+            before = np.array(earlier.label.array) if earlier else None
             cache.forget(case)
             example = cache.example(case)
             self._cases[case.name] = example

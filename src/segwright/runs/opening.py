@@ -172,9 +172,8 @@ def _find_masks(
     scribbles = [None if files else find_scribbles(path, settings.get("scribbles")) for path in data]
     if any(scribbles) and (len(data) > 1 or is_binary or selection or settings.get("overlap")):
         raise InputError("scribbles/ is for one data set, without threshold, soft_labels, structures or overlap.")
-    options: dict[str, Any] = {"learnt": learnt, "selection": selection, "scribbles": scribbles[0]}
-    find = partial(find_dataset, faults=faults, object_masks=are_objects or not task, **options)
-    parts = [files.dataset(path) if files else find(path) for path in data]
+    find = partial(find_dataset, faults=faults, learnt=learnt, selection=selection, scribbles=scribbles[0])
+    parts = [files.dataset(path) if files else find(path, object_masks=are_objects or not task) for path in data]
     is_complete = is_binary or are_objects or settings.get("partial_labels") is False
     takes_missing_as_absent = resumed and resumed.reading.version == 1
     if not (is_complete or takes_missing_as_absent or any(scribbles)):

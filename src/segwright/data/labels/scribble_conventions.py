@@ -142,9 +142,9 @@ def _lie_in_slices(sample: Sequence[SampledLabel], undrawn: int) -> bool:
     total = 0
     for label in sample:
         is_drawn = label.volume.array[0] != undrawn
-        total += np.count_nonzero(is_drawn)
+        total += int(is_drawn.sum())
         for axis in range(3) if is_drawn.ndim == 3 and min(is_drawn.shape) > 2 else ():
-            inside += np.count_nonzero(np.moveaxis(is_drawn, axis, 0)[find_drawn_slices(is_drawn, axis)])
+            inside += int(np.moveaxis(is_drawn, axis, 0)[find_drawn_slices(is_drawn, axis)].sum())
     return bool(inside > _CLEAR_FRACTION * total)
 
 

@@ -15,7 +15,6 @@ from segwright.tasks.instances.flows import follow_flows
 from segwright.tasks.instances.settings import Decoder, Maps
 from segwright.volumes.box import Array, Box, Shape
 from segwright.volumes.ids import count_voxels, label_components
-from segwright.volumes.ids import id_type as id_type
 from segwright.volumes.volume import Volume
 
 DEFAULT_THRESHOLDS = {

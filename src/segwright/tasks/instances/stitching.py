@@ -22,11 +22,11 @@ from segwright.inference.blocks.steps import Results, Stage, Steps
 from segwright.inference.prediction import quantise
 from segwright.storage.atomic import atomic_write
 from segwright.tasks.instances.agglomeration import agglomerate_subgraph, find_edges, pool_edges
-from segwright.tasks.instances.decoders import DEFAULT_THRESHOLDS, id_type, join_sides, object_table
+from segwright.tasks.instances.decoders import DEFAULT_THRESHOLDS, join_sides, object_table
 from segwright.tasks.instances.settings import Decoder
 from segwright.volumes.blocks import Blocks
 from segwright.volumes.box import Array, Box, Shape
-from segwright.volumes.ids import compute_moments
+from segwright.volumes.ids import compute_moments, id_type
 from segwright.volumes.volume import Volume
 
 _ID_BITS = 28
