@@ -8,13 +8,13 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # Packages are compiled as they are first imported, which is far less than all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-integration test-stand-in test-slow test-lowest lint docs check-samples check-install gpu-kit benchmark-gpu
+.PHONY: demo test test-integration test-stand-in test-viewer test-slow test-lowest lint docs check-samples check-install gpu-kit benchmark-gpu
 
 demo: .venv/has-demo
 	$(BIN)/segwright demo
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow and not integration and not stand_in"
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow and not integration and not stand_in and not viewer"
 
 test-integration: .venv/has-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "integration and not slow"
@@ -22,6 +22,10 @@ test-integration: .venv/has-dev
 # In processes of their own, since PyTorch cannot forget the stand-in for a GPU.
 test-stand-in: .venv/has-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m stand_in tests/devices
+
+# In napari's window, which on Linux opens on a virtual display.
+test-viewer: .venv/has-dev
+	$(if $(filter Linux,$(shell uname)),xvfb-run --auto-servernum) $(BIN)/python -m pytest -m viewer tests/viewer
 
 test-slow: .venv/has-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
@@ -51,7 +55,7 @@ benchmark-training benchmark-prediction benchmark-preset: benchmark-%: .venv/has
 	$(BIN)/python benchmarks/$*.py
 
 benchmark-blocks benchmark-checks benchmark-designing benchmark-ideas benchmark-instances benchmark-kernels benchmark-kills benchmark-memory benchmark-methods \
-		benchmark-partial_labels benchmark-pretraining benchmark-ranks benchmark-reporting benchmark-scaling benchmark-shortcuts benchmark-tasks: benchmark-%: .venv/has-dev
+		benchmark-partial_labels benchmark-pretraining benchmark-ranks benchmark-reporting benchmark-scaling benchmark-shortcuts benchmark-tasks benchmark-viewer: benchmark-%: .venv/has-dev
 	$(BIN)/python benchmarks/$*.py
 
 benchmark-review: .venv/has-dev
@@ -85,8 +89,8 @@ benchmark-gpu: .venv/has-dev
 # uv saves minutes on these many packages. It does not read pip's settings, so pip is there for what it cannot reach.
 .venv/has-dev: .venv/has-torch $(BUILD_FILES)
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python .venv $(TORCH) --reinstall-package segwright --editable ".[dev]" \
-		|| $(BIN)/python -m pip install --quiet --no-compile $(TORCH) --editable ".[dev]"
+	$(BIN)/uv pip install --quiet --python .venv $(TORCH) --reinstall-package segwright --editable ".[dev,napari]" \
+		|| $(BIN)/python -m pip install --quiet --no-compile $(TORCH) --editable ".[dev,napari]"
 	touch $@
 
 $(LOWEST)/has-lowest: $(BUILD_FILES)

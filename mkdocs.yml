@@ -15,6 +15,7 @@ nav:
   - Home: index.md
   - Tutorial:
       - tutorial/first-model.md
+      - tutorial/from-no-labels.md
   - How-to guides:
       - how-to/data.md
       - how-to/dicom.md

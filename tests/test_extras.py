@@ -17,6 +17,7 @@ import pytest
         ("dask", "distributed", "predict methods large.tif -o new --scheduler local"),
         ("dicom", "highdicom", "predict methods pictures/images -o new --format dicom-seg"),
         ("demo", "nilearn", "demo"),
+        ("napari", "napari", "label pictures/images"),
         ("nd2", "nd2", "predict methods a.nd2 -o new"),
         ("lif", "liffile", "predict methods a.lif -o new"),
         ("czi", "pylibCZIrw", "predict methods a.czi -o new"),

@@ -27,10 +27,10 @@ jobs:
       - if: runner.os == 'Windows'
         run: choco install make --no-progress
       - if: runner.os == 'Linux'
-        run: sudo apt-get update && sudo apt-get install --yes qemu-user gcc-aarch64-linux-gnu
+        run: sudo apt-get update && sudo apt-get install --yes qemu-user gcc-aarch64-linux-gnu $(cat .ci/display-packages)
       - run: make test test-integration PYTHON=python
       - if: runner.os == 'Linux'
-        run: make lint docs test-slow PYTHON=python
+        run: make test-viewer lint docs test-slow PYTHON=python
 
   install:
     strategy:

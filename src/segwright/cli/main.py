@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
-from segwright.cli import check, demo, evaluate, export, plan, predict, pretrain, suggest, train
+from segwright.cli import check, demo, evaluate, export, label, plan, predict, pretrain, suggest, train
 from segwright.errors import InputError, TrainingError
 from segwright.logs import show_log
 from segwright.version import __version__
@@ -24,6 +24,7 @@ app.command()(plan.plan)
 app.command(short_help="Train an encoder on unlabelled data.")(pretrain.pretrain)
 app.command(short_help="Write masks, or a table of results, for images.")(predict.predict)
 app.command(short_help="Score predictions against the ground truth.")(evaluate.evaluate)
+app.command(short_help="Paint a few strokes in napari, and watch a model learn.")(label.label)
 app.command(short_help="Name the images to label next, and draft their masks.")(suggest.suggest)
 app.command(short_help="Write a model as one file.")(export.export)
 app.command(short_help="Train on a brain MRI, for a first look.")(demo.demo)

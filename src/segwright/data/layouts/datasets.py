@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from segwright.data.case import Case, Dataset, FoundCases, require_plain_name
 from segwright.data.description import Description, read_description
 from segwright.data.labels.named_masks import detect_object_masks, name_classes, needs_grid
@@ -23,6 +25,7 @@ from segwright.data.scribbles import FOLDER
 from segwright.data.table import read_groups
 from segwright.errors import Faults, InputError, format_list
 from segwright.logs import log
+from segwright.storage.text import read_json_as
 from segwright.volumes.formats import CONTAINER_FORMATS
 from segwright.volumes.formats.names import (
     CELLPOSE_ENDING,
@@ -39,6 +42,13 @@ from segwright.volumes.structure_sets import is_structure_set
 
 _FOLDER_PAIRS = (("images", "labels"), ("imagestr", "labelstr"), ("images", "masks"))
 _LABEL_WORD = re.compile("(label|mask|seg|segmentation|gt)s?", re.IGNORECASE)
+
+
+class _ScribbleKeys(BaseModel, defer_build=True):
+    """What `dataset.json` may declare beside `scribbles/`."""
+
+    image_folder: str | None = None  # in place of `images/`
+    objects: bool = False  # whether the values number objects
 
 
 def find_dataset(
@@ -64,6 +74,8 @@ def find_dataset(
         with errors.collect():
             images = {case.label: case.images[0] for case in dataset.cases.values()}
             description = detect_object_masks(description, images)
+        if scribbles and _read_scribble_keys(data).objects:
+            description = replace(description, object_masks=True)
     if dataset.cases:
         description = name_classes(description, labels.values(), errors, learnt, selection)
     with errors.collect():
@@ -118,7 +130,8 @@ def find_cases(data: Path, faults: Faults, selection: Sequence[str] = (), scribb
 
 def find_scribbles(data: Path, is_wanted: bool | None) -> Path | None:
     """Return the folder `scribbles/` if it trains: where it is wanted, and by default where no other labels are."""
-    folder = _find_folders(data).get(FOLDER) if data.is_dir() and "images" in _find_folders(data) else None
+    folder = _find_folders(data).get(FOLDER) if data.is_dir() else None
+    folder = folder if folder and _find_scribbled_images(data) else None
     if is_wanted and not folder:
         raise InputError(f"{data}: has no folders images/ and scribbles/, which the setting scribbles is for.")
     if is_wanted is None and folder and find_image_and_label_folders(data):
@@ -127,8 +140,27 @@ def find_scribbles(data: Path, is_wanted: bool | None) -> Path | None:
     return None if is_wanted is False else folder
 
 
+def _read_scribble_keys(root: Path) -> _ScribbleKeys:
+    path = root / "dataset.json"
+    remedy = "image_folder is a path, and objects is true or false."
+    return read_json_as(path, _ScribbleKeys, remedy) if path.exists() else _ScribbleKeys()
+
+
+def _find_scribbled_images(root: Path) -> Path | None:
+    """Return the folder that `dataset.json` names, or else `images/`."""
+    named = _read_scribble_keys(root).image_folder
+    if named is None:
+        return _find_folders(root).get("images")
+    folder = (root / named).resolve()
+    if not folder.is_dir():
+        raise InputError(f"{root / 'dataset.json'}: its image_folder, {named}, is not a folder. Correct the path.")
+    return folder
+
+
 def _pair_scribbles(folder: Path, faults: Faults) -> FoundCases:
-    found = _pair_folders(_find_folders(folder.parent)["images"], folder, faults)
+    images = _find_scribbled_images(folder.parent)
+    assert images
+    found = _pair_folders(images, folder, faults)
     dense = find_image_and_label_folders(folder.parent)
     labels = rename_after_images(list_labels(dense[1], faults), found.cases) if dense else {}
     missing = sorted(found.cases.keys() - labels.keys())
