@@ -188,6 +188,8 @@ class Panel(QWidget):
             return
 
         def trained(steps: int) -> None:
+            if self._trained is not project:
+                self.message.setText("Paint where the prediction is wrong.")
             self._trained = project
             self.progress.setText(f"Trained for {steps} steps.")
             self._preview(self._end_round)
