@@ -65,6 +65,8 @@ def lay_out(words, toy_data, toy_run):
             shutil.copytree(oracle.model(Path("nnunet"), {"own": oracle.configuration()}), word)
         elif word == "ARCHIVE":
             archives.archive(Path(word), 2)
+        elif word == "UNLABELLED":
+            toy.save(Path(word, "new.nii.gz"), toy.blobs(SHAPE, 99)[0])
         elif word == "CELLS":
             toy.stained_pictures(Path(word), 3)
         elif word == "movie.ome.tif":

@@ -45,13 +45,13 @@ def test_sound_data_is_summarised(command, data, tmp_path):
 
 def test_all_faults_are_reported_at_once(command, tmp_path):
     data = toy.volumes(tmp_path / "data", count=9)
-    label(data, 0).unlink()
+    image(data, 0).unlink()
     image(data, 1).write_bytes(b"junk")
     change(label(data, 2), lambda array: array[:-1])
     change(label(data, 3), affine=toy.AFFINE + 200 * np.eye(4, k=3))
     change(label(data, 4), lambda array: (array > 0) * 10.92)
     change(image(data, 5), lambda array: np.stack([array, -array], -1))
-    causes = ["no label for", "cannot be read", "has shape", "200 mm.*trust_grid", "10.92.*threshold", "2 channel"]
+    causes = ["no image for", "cannot be read", "has shape", "200 mm.*trust_grid", "10.92.*threshold", "2 channel"]
     result = command("check", data)
     lines = result.err.splitlines()[1:]
     assert (result.status, len(lines)) == (2, 6)

@@ -42,7 +42,7 @@ def test_plan_edit_train_predict_evaluate(command, tmp_path):
     ("harm", "options", "message"),
     [
         (lambda data: shutil.rmtree(data), [], "is not a folder"),
-        (lambda data: (data / "labels/case2.png").unlink(), [], "no label for case2.png"),
+        (lambda data: (data / "images/case2.png").unlink(), [], "no image for case2.png"),
         (lambda data: toy.save(data / "labels/case2.png", np.ones((9, 9))), [], "case2.png: has shape 9 x 9"),
         (lambda data: toy.save(data / "labels/case2.png", np.ones((48, 40))), [], "case2.png: has shape 48 x 40"),
         (lambda data: (data / "images/case2.png").write_text("no"), [], "case2.png: cannot be read"),

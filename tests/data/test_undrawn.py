@@ -42,9 +42,12 @@ def test_scribbles_are_refused_until_their_filler_is_declared(tmp_path, undrawn)
 
 
 def test_strokes_on_0_get_a_warning_whose_remedy_works(tmp_path):
-    assert "--set ignore=0" in checked(tmp_path, scribbles(0, (1, 2)))["warnings"][0]
+    assert "rename the folder scribbles/" in checked(tmp_path, scribbles(0, (1, 2)))["warnings"][0]
     classes = segwright.check(tmp_path, settings={"ignore": 0})["summary"]["classes"]
     assert [row["share"] for row in classes.values()] == [0.5, 0.5]
+    (tmp_path / "labels").rename(tmp_path / "scribbles")
+    toy.describe(tmp_path, labels={"background": 1, "cell": 2})
+    assert list(segwright.check(tmp_path)["summary"]["classes"]) == ["cell"]
 
 
 @pytest.mark.parametrize("void", [-1, 255])

@@ -66,8 +66,8 @@ def test_blocks_leave_the_border_empty_and_agree_with_the_whole(neuron_run, tmp_
         (lambda image: image, None),
         (spoilt, None),
         (lambda image: 255 - image, "inverted"),
-        (lambda image: image.repeat(2, 0).repeat(2, 1), "twice the magnification"),
-        (lambda image: image[::2, ::2], "half the magnification"),
+        (lambda image: image.repeat(2, 0).repeat(2, 1), "times as large"),
+        (lambda image: image[::2, ::2], "about 0.4"),
     ],
 )
 def test_a_folder_gets_one_true_warning(cell_run, tmp_path, caplog, change, word):

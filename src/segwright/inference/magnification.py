@@ -1,15 +1,17 @@
 """Estimate how many times as large things look in some images as in a model's training."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from statistics import median
 
 from segwright.data.task_labels import find_labels
-from segwright.errors import Faults, InputError
+from segwright.errors import Faults, InputError, format_list
 from segwright.inference.model import Model
 from segwright.inference.options import MAX_SCALE, Options, PredictionSettings
 from segwright.inference.preprocessor import LoadedImage
 from segwright.logs import log, silence_log
+from segwright.planning.distribution.image_warnings import ImageWarning, emit_warning
 from segwright.planning.distribution.sizes import measure_classes
 from segwright.volumes.blocks import chunk_box, count_chunks
 from segwright.volumes.box import Box
@@ -36,15 +38,16 @@ def measure_ratio(model: Model, mask: Volume) -> float | None:
     return data.size.compare(measure_classes(classes.array[0], grids.spacing))
 
 
-def warn_of_ratio(model: Model, ratios: Sequence[float]) -> None:
-    """Warn if the predicted objects are, on the whole, much larger or smaller than in training."""
+def warn_of_ratio(model: Model, ratios: Mapping[Path, float]) -> None:
+    """Warn if the objects that were predicted in these images are, on the whole, much larger or smaller than usual."""
     size = model.task.data.size if model.task.data else None
-    if size and ratios and size.is_unusual(median(ratios), len(ratios)):
-        log.warning(
-            "The objects look about %.2g times as large as in training. Nothing was rescaled, since they may really "
-            "be so. If the magnification differs, the masks are poor: give its ratio to --scale, or --scale auto.",
-            median(ratios),
+    if size and ratios and size.is_unusual(median(ratios.values()), len(ratios)):
+        message = (
+            "%s: the objects look about %.2g times as large as in training. Nothing was rescaled, since they may "
+            "really be so. If the magnification differs, the masks are poor: give --scale that ratio, or auto."
         )
+        names = format_list(sorted(path.name for path in ratios), 4)
+        emit_warning(ImageWarning(names, message, (median(ratios.values()),), rank=2))
 
 
 def estimate_scale(model: Model, readers: Iterable[Callable[[], LoadedImage]]) -> float:

@@ -73,7 +73,9 @@ def predict_files(request: Request, start: int = 0, step: int = 1) -> list[Path]
     work.plan_memory()
 
     files = {case: pending[case].files if case in pending else [] for case in selected if case not in corrected}
-    with OutputFolder(request, files, work.reproduces).hold(work.written), pool_warnings(enabled=total > 1):
+    has_rival_warnings = task.numbers_objects and bool(work.whole)  # the objects' size is known only at the end
+    pool = pool_warnings(enabled=total > 1 or has_rival_warnings)
+    with OutputFolder(request, files, work.reproduces).hold(work.written), pool:
         devices = format_list(describe_device(model.device) for model in request.models)
         count = len(work.whole) + len(work.jobs)
         log.info("Device: %s. Predicting %d case(s).", "the scheduler's" if request.scheduler else devices, count)
@@ -113,7 +115,7 @@ class Workload:
         self._summaries: dict[str, Prediction] = {}
         self._volumes: dict[str, list[Row]] = {}
         self._objects = ObjectTable()
-        self._ratios: list[float] = []
+        self._ratios: dict[Path, float] = {}
         self._read_earlier_rows = cache(read_rows)
         self.whole: list[str] = []
         self.jobs: dict[str, BlockJob] = {}
@@ -270,8 +272,9 @@ class Workload:
         self._objects.add(case, measure_objects(mask, channels, dims, get_classes(mask)))
         if destination.case_table and destination.is_series(mask):
             self._objects.write_case(case, destination.case_table, origin)
-        if case in self.whole and not self._options.settings.scale:
-            self._ratios += filter(None, [measure_ratio(model, mask)])
+        ratio = None if case in self.jobs or self._options.settings.scale else measure_ratio(model, mask)
+        if ratio:
+            self._ratios[self._request.cases[case][0]] = ratio
 
 
 def _show_frame(model: Model, image: LoadedImage, prediction: Prediction) -> tuple[Volume, Prediction]:

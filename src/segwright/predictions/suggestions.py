@@ -70,7 +70,7 @@ def _find_worst_part(doubt: Array, image: Volume) -> dict[str, tuple[int, int]]:
     box = Box.of(doubt.shape)
     if len(order) == 3:
         spacing = np.array(image.spacing)
-        across = int(spacing.argmax()) if spacing.max() > 1.5 * spacing.min() else order[0]
+        across = int(spacing.argmax()) if spacing.max() > 1.5 * np.median(spacing) else order[0]
         index = int(np.moveaxis(doubt, across, 0).sum((1, 2)).argmax())
         box = box.along(across, index, index + 1)
     sides = [_REGION_SIDE if length > 2 * _REGION_SIDE else length for length in box.shape]

@@ -29,6 +29,7 @@ def open_scribbles(dataset: Dataset, folder: Path, faults: Faults, *, are_object
     `are_objects` is None if the task is still to be inferred.
     """
     description = replace(dataset.description, overlap=False)
+    are_objects = description.object_masks or are_objects
     counts = {}
     for name, case in dataset.cases.items():
         with faults.collect():

@@ -107,11 +107,12 @@ def warn_of_unusual_appearance(
     if model is None:
         return
     inverted, magnified, reduced = model.weigh_evidence(image)
-    emit_warning(ImageWarning(name, _INVERTED, (), inverted, model.needed[0], model.needed_by_most, penalty=0.5))
+    most = model.needed_by_most
+    emit_warning(ImageWarning(name, _INVERTED, (), inverted, model.needed[0], most, penalty=0.5, rank=3))
     if not has_scale and inverted <= 0:
         # Cells and lesions vary in size by nature, so one image among many needs more evidence.
-        emit_warning(ImageWarning(name, _MAGNIFIED, (), magnified, model.needed[1], model.needed_by_most, penalty=2))
-        emit_warning(ImageWarning(name, _REDUCED, (), reduced, model.needed[2], model.needed_by_most, penalty=2))
+        emit_warning(ImageWarning(name, _MAGNIFIED, (), magnified, model.needed[1], most, penalty=2, rank=1))
+        emit_warning(ImageWarning(name, _REDUCED, (), reduced, model.needed[2], most, penalty=2, rank=1))
 
 
 def warn_of_intensities(name: object, channel: int | None, found: Sequence[float], trained: Sequence[float]) -> None:

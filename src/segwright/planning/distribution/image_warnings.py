@@ -27,6 +27,8 @@ class ImageWarning:
     """The median evidence above which images are named together."""
     penalty: float = 0.0
     """Among n images the threshold rises by this times log n, so that none is named by chance."""
+    rank: int = 0
+    """Above 0 for rival explanations of how images look. Within a pool, only the highest that applies is logged."""
 
 
 _pools: list[list[ImageWarning]] = []  # not a context variable, since the workers' threads add to it
@@ -58,11 +60,13 @@ def pool_warnings(*, enabled: bool = True) -> Iterator[None]:
         by_cause: dict[str, dict[str, ImageWarning]] = defaultdict(dict)
         for warning in sorted(pool, key=lambda warning: str(warning.name)):
             by_cause[warning.message].setdefault(str(warning.name), warning)  # each model of an ensemble emits it
-        for by_image in by_cause.values():
-            _log_together(list(by_image.values()))
+        logged_rank = 0
+        for warnings in sorted((list(each.values()) for each in by_cause.values()), key=lambda each: -each[0].rank):
+            if not 0 < warnings[0].rank < logged_rank and _log_together(warnings):
+                logged_rank = max(logged_rank, warnings[0].rank)
 
 
-def _log_together(warnings: Sequence[ImageWarning]) -> None:
+def _log_together(warnings: Sequence[ImageWarning]) -> bool:
     count = len(warnings)
     if count >= 3 and median(each.evidence for each in warnings) > warnings[0].pooled_threshold:
         named = [each for each in warnings if each.evidence > 0]  # weak evidence counts if most images show it
@@ -72,3 +76,4 @@ def _log_together(warnings: Sequence[ImageWarning]) -> None:
         first, *others = named
         examples = f" (like {format_list((Path(str(other.name)).name for other in others), 3)})" if others else ""
         log.warning(first.message, f"{first.name}{examples}", *first.fields)
+    return bool(named)
