@@ -65,7 +65,7 @@ def test_all_faults_are_reported_at_once(command, tmp_path):
         assert all(f"case{index}.nii.gz" in result.err for index in stage)
         assert not (tmp_path / "run").exists()
         for index in stage:
-            image(data, index).unlink()
+            image(data, index).unlink(missing_ok=True)
             label(data, index).unlink(missing_ok=True)
 
 

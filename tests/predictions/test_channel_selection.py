@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tifffile
@@ -5,7 +7,9 @@ import toy
 from PIL import Image
 
 import segwright
+from segwright.data.images.rules import ReadingRules
 from segwright.errors import InputError
+from segwright.volumes.formats.header import ImageHeader
 
 IMAGE, IDS, _ = toy.stained_cells(9)
 GFP, DAPI = IMAGE
@@ -93,3 +97,23 @@ def test_a_channel_is_picked_from_an_array(cell_run):
     model = segwright.load(cell_run)
     (picked,) = segwright.predict(model, [np.moveaxis(IMAGE, 0, -1)], channels=1)
     assert np.array_equal(picked, model.predict(DAPI))
+
+
+@pytest.mark.parametrize(
+    ("rules", "names", "message"),
+    [
+        ({"channel_names": ("DAPI", "GFP")}, ("Green", "Blue"), "Green, Blue are taken as DAPI, GFP"),
+        ({"channel_names": ("DAPI", "GFP")}, ("Blue", "Green"), None),
+        ({"selected": (1,), "selected_from": 2}, ("DAPI", "GFP"), "sees GFP, by position alone"),
+    ],
+)
+def test_a_doubtful_choice_by_position_is_said(caplog, rules, names, message):
+    image = replace(segwright.Volume.from_spacing(IMAGE), header=ImageHeader(channel_names=names))
+    ReadingRules(**rules).select_channels(image, "a")
+    assert [message in each for each in caplog.messages] == [True] * bool(message)
+
+
+def test_the_models_own_names_go_in_its_order():
+    image = replace(segwright.Volume.from_spacing(IMAGE), header=ImageHeader(channel_names=("GFP", "DAPI")))
+    rules = ReadingRules(channel_names=("DAPI", "GFP"), requested=("gfp", "dapi"))
+    assert np.array_equal(rules.select_channels(image, "a").array, [DAPI, GFP])

@@ -27,7 +27,7 @@ def test_measurements_are_scikit_images_across_blocks(monkeypatch, shape, spacin
     image = rng.integers(-500, 60000, (2, *shape))
     mask = segwright.Volume.from_spacing(ids[None], np.divide(spacing, 1000))
     dims = len(shape)
-    (ours,) = measure_objects(mask, RawChannels(lambda box: image[:, *box.slices], ["a", "b"]), dims, {})
+    (ours,) = measure_objects(mask, RawChannels(lambda box: image[:, *box.slices], ["a", "b"]), dims)
     in_voxels = measure.regionprops(ids, image[1])
     assert ours["id"] == [each.label for each in in_voxels]
     assert len(in_voxels) > 10
@@ -52,7 +52,7 @@ def test_measurements_are_scikit_images_across_blocks(monkeypatch, shape, spacin
 def test_a_balls_surface_is_near_the_spheres():
     ball = np.linalg.norm((np.indices((25, 49, 49)).T - [12, 24, 24]) * [2, 1, 1], axis=-1).T < 20
     mask = segwright.Volume.from_spacing(ball[None].astype(np.uint8), (2, 1, 1))
-    (ours,) = measure_objects(mask, RawChannels(mask.read, ["0"]), 3, {})
+    (ours,) = measure_objects(mask, RawChannels(mask.read, ["0"]), 3)
     assert 1 < ours["surface_mm2"][0] / (4 * np.pi * 20**2) < 1.2
 
 

@@ -69,3 +69,7 @@ def test_a_spacing_rescales_only_files_that_state_none(train_once, tmp_path):
     assert np.array_equal(model.predict(bare, settings={"spacing": "0.25um"}), model.predict(stated))
     assert np.array_equal(model.predict(stated, settings={"spacing": "9um"}), model.predict(stated))
     assert not np.array_equal(model.predict(bare), model.predict(stated))
+    assert np.array_equal(model.predict(stated, settings={"scale": 2}), model.predict(stated))
+    toy.save_ome(tmp_path / "c.ome.tif", image, "YX", None, PhysicalSizeX=0.5, PhysicalSizeY=0.5)
+    with pytest.raises(InputError, match="differ in pixel size"):
+        segwright.predict(model, tmp_path, scale="auto")

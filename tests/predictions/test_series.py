@@ -1,4 +1,5 @@
 import csv
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,11 +7,14 @@ import tifffile
 import toy
 
 import segwright
+from segwright.data.images.raw_channels import RawChannels
 from segwright.errors import InputError
 from segwright.inference.prediction import Prediction
 from segwright.inference.series import predict_series
+from segwright.predictions.object_measurements import measure_objects
+from segwright.volumes.formats.header import ImageHeader
 from segwright.volumes.frames import list_frames
-from segwright.volumes.volume import ObjectMask
+from segwright.volumes.volume import ObjectMask, get_classes
 
 MOVIE, IDS = toy.cell_movie()
 
@@ -104,14 +108,43 @@ def test_a_model_of_classes_takes_a_movie_too_but_cannot_link(train_once, tmp_pa
         model.predict(file, link=True)
 
 
-def test_a_link_is_one_to_one_and_takes_the_class_of_most_voxels():
+@pytest.mark.parametrize(("kind", "first"), [("", "a"), ("time points", "b")])
+def test_a_link_is_one_to_one_and_a_class_may_change_in_time_but_not_in_depth(kind, first):
     frames = np.array([[[1, 1, 1, 1, 1, 0, 0, 2]] * 2, [[1, 1, 1, 2, 2, 0, 3, 0]] * 2], np.uint16)
     classes = [{1: "a", 2: "a"}, {1: "b", 2: "b", 3: "b"}]
-    grid = segwright.Volume.from_spacing(frames[None])
+    grid = replace(segwright.Volume.from_spacing(frames[None]), header=ImageHeader(plane_kind=kind))
 
     def predict(index):
         return Prediction(mask=ObjectMask.of(segwright.Volume.from_spacing(frames[None, index]), classes[index]))
 
     mask = predict_series(grid, list_frames(grid, 2), predict, 1, link=True).mask
     assert mask.array[0, :, 0].tolist() == [[1, 1, 1, 1, 1, 0, 0, 2], [1, 1, 1, 3, 3, 0, 4, 0]]
-    assert mask.classes == {1: "a", 2: "a", 3: "b", 4: "b"}
+    assert mask.classes == {1: first, 2: "a", 3: "b", 4: "b"}
+    assert [get_classes(mask, plane)[1] for plane in (0, 1)] == ["a", first]
+    (*_, last) = measure_objects(mask, RawChannels(grid.read, ["0"]), 2)
+    assert last["class"] == [first, "b", "b"]
+
+
+def test_a_movie_is_scored_frame_by_frame_whether_or_not_either_side_is_linked(cell_run, tmp_path):
+    file = toy.save_ome(tmp_path / "m.ome.tif", MOVIE, "TCYX")
+    toy.save_ome(tmp_path / "truth/m.ome.tif", IDS, "TYX", None)
+    for link in (False, True):
+        segwright.predict(cell_run, file, tmp_path / str(link), channels="DAPI", link=link)
+        assert segwright.evaluate(tmp_path / str(link), tmp_path / "truth")["objects"]["accuracy_50"] > 0.85
+    assert segwright.evaluate(tmp_path / "True", tmp_path / "False" / "m.ome.tif")["objects"]["accuracy"] == 1
+
+
+def test_a_given_z_step_measures_linked_slices(cell_run, tmp_path):
+    file = toy.save_ome(tmp_path / "m.ome.tif", MOVIE[:, 1], "ZYX", None, PhysicalSizeX=0.5, PhysicalSizeY=0.5)
+    (path,) = segwright.predict(cell_run, file, tmp_path / "out", link=True, settings={"spacing": [2, 9, "9um"]})
+    assert segwright.read(path).spacing == pytest.approx((2e-3, 5e-4, 5e-4))
+    assert all(float(row["size_um3"]) == int(row["voxels"]) / 2 for row in rows(tmp_path / "out/objects.csv"))
+
+
+def test_a_mask_from_other_options_is_said_not_to_fit_the_new_table(cell_run, tmp_path, caplog):
+    file = toy.save_ome(tmp_path / "m.ome.tif", MOVIE[:, 1], "TYX", None)
+    segwright.predict(cell_run, file, tmp_path / "out", link=True)
+    segwright.predict(cell_run, file, tmp_path / "out", link=True, format="rois")
+    assert "earlier command" not in caplog.text
+    segwright.predict(cell_run, file, tmp_path / "out", format="rois")
+    assert "m.ome.tif is from an earlier command" in caplog.text

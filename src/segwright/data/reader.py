@@ -156,7 +156,8 @@ def check_headers(cases: Iterable[Case], faults: Faults) -> tuple[list[Case], in
         fewer, more = sorted((images_2d, volumes), key=len)
         kinds = ("2D", "3D") if fewer is images_2d else ("3D", "2D")
         names = format_list(case.images[0] for case in fewer)
-        faults.append(f"{names}: is {kinds[0]}, but {more[0].images[0]} is {kinds[1]}. Train a model for each kind.")
+        remedy = "Train a model for each kind, and save a movie's frames as images."
+        faults.append(f"{names}: is {kinds[0]}, but {more[0].images[0]} is {kinds[1]}. {remedy}")
         fewer.clear()
     if single_slices and not volumes:
         log.info("%d image(s) have an axis of length 1, which is dropped: the data is 2D.", len(single_slices))

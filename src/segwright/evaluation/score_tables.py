@@ -30,6 +30,9 @@ _TITLES = {
     "voi_split": "VOI split",
     "voi_merge": "VOI merge",
     "panoptic_quality": "Panoptic quality",
+    "precision_50": "Precision at IoU 0.5",
+    "recall_50": "Recall at IoU 0.5",
+    "f1_50": "F1 at IoU 0.5",
     "aji": "AJI",
     "adapted_rand_error": "Adapted Rand error",
 }

@@ -22,6 +22,7 @@ MAX_SAMPLES = 16
 _SAMPLE_VOXELS = 2**20
 _CANDIDATE_CROPS = 16
 _MAX_ROUNDS = 5
+_MAX_PIXEL_RATIO = 1.2
 _TOLERANCE = 0.06  # of the logarithm
 
 
@@ -44,7 +45,8 @@ def warn_of_ratio(model: Model, ratios: Mapping[Path, float]) -> None:
     if size and ratios and size.is_unusual(median(ratios.values()), len(ratios)):
         message = (
             "%s: the objects look about %.2g times as large as in training. Nothing was rescaled, since they may "
-            "really be so. If the magnification differs, the masks are poor: give --scale that ratio, or auto."
+            "really be so. If the magnification differs, the masks are poor and this ratio may be too near 1: "
+            "give --scale auto, or the exact ratio."
         )
         names = format_list(sorted(path.name for path in ratios), 4)
         emit_warning(ImageWarning(names, message, (median(ratios.values()),), rank=2))
@@ -61,7 +63,11 @@ def estimate_scale(model: Model, readers: Iterable[Callable[[], LoadedImage]]) -
             samples.append(_take_sample(model, read()))
     if not samples:
         errors.refuse()
-    scale = 1.0
+    pixels = [min(model.preprocessor.grids(sample.volume, sample.name).spacing) for sample in samples]
+    if max(pixels) > _MAX_PIXEL_RATIO * min(pixels):
+        raise InputError("These images differ in pixel size, so no one --scale suits them. Predict each kind apart.")
+    by_pixel_size = min(model.task.data.assumed_spacing) / median(pixels)
+    scale = min(max(by_pixel_size, 1 / MAX_SCALE), MAX_SCALE)
     for _ in range(_MAX_ROUNDS):
         scaled = model.adapt(PredictionSettings(scale=scale))
         with silence_log(True):
@@ -70,7 +76,7 @@ def estimate_scale(model: Model, readers: Iterable[Callable[[], LoadedImage]]) -
         if not ratios:
             raise InputError("--scale auto finds nothing to measure in these images. Give a number.")
         previous = scale
-        scale = min(max(median(ratios), 1 / MAX_SCALE), MAX_SCALE)
+        scale = min(max(by_pixel_size * median(ratios), 1 / MAX_SCALE), MAX_SCALE)
         if abs(math.log(scale / previous)) < _TOLERANCE:
             break
     log.info("Scale: things look %.2f times as large as in training, by %d image(s).", scale, len(ratios))

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +92,8 @@ class Preprocessor:
         if settings.channels and len(settings.channels) != self.channels:
             cause = f"--channels picks {len(settings.channels)}, but the model takes {self.channels}."
             raise InputError(f"{cause} Give one for each, in the order of its training.")
-        given = {"requested": settings.channels, "given_spacing": settings.per_axis("spacing", self.dims)}
+        spacing = settings.per_axis("spacing", max(self.dims, min(len(settings.spacing or ()), 3)))
+        given = {"requested": settings.channels, "given_spacing": spacing}
         adapted = copy(self)
         adapted.reading = self.reading.model_copy(update={name: value for name, value in given.items() if value})
         return adapted
@@ -176,20 +177,24 @@ class PlanPreprocessor(Preprocessor):
         self.channel_namings = _list_channel_namings(data)
         self.finds_components = plan.preprocessing == "nnunet" and any(rule.masked for rule in plan.normalisation)
         self.target = plan.target
-        self._has_scale = bool(plan.image_side)
+        self._scale: float | None = None
 
     def adapt(self, settings: PredictionSettings) -> "PlanPreprocessor":
         adapted = super().adapt(settings)
         assert isinstance(adapted, PlanPreprocessor)
         adapted.data = self.data.model_copy(update={"reading": adapted.reading})
         if isinstance(settings.scale, float):
-            adapted.spacing = tuple(settings.scale * size for size in self.spacing)
-            adapted.plan = self.plan.model_copy(update={"target_spacing": adapted.spacing})
-            adapted._has_scale = True
+            adapted._scale = settings.scale
         return adapted
 
     def grids(self, image: Volume, name: object) -> Grids:
-        return self.plan.grids(image, self.data, name)
+        grids = self.plan.grids(image, self.data, name)
+        if self._scale is None:
+            return grids
+        # A scale compares pixels with pixels, so it includes whatever the voxel sizes account for.
+        factor = self._scale * min(grids.spacing) / min(self.data.assumed_spacing)
+        sizes = (size if axis == self.plan.slice_axis else factor * size for axis, size in enumerate(grids.target))
+        return replace(grids, target=tuple(sizes))
 
     def preprocess(self, image: LoadedImage, first_stage: Volume | None = None) -> tuple[Tensor, InverseTransform]:
         volume = match_channel_count(image.volume, self.channels, image.name)
@@ -205,7 +210,7 @@ class PlanPreprocessor(Preprocessor):
         seen = self.data.seen
         grids = self.grids(header, name)
         states_spacing = self.reading.resolve_spacing(header, name).unit == self.data.unit == "mm"
-        if self.data.unit == "mm" and not states_spacing and not self.plan.spacing:
+        if self.data.unit == "mm" and not (states_spacing or self.plan.spacing or self._scale):
             emit_warning(ImageWarning(name, "%s states no voxel size. That of the training images is assumed."))
         if seen is None:
             warn_of_odd_spacing(min(grids.spacing), min(self.data.assumed_spacing), name)
@@ -214,7 +219,7 @@ class PlanPreprocessor(Preprocessor):
         warn_of_unusual_spacing([grids.spacing[grids.orientation.order.index(n)] for n in canonical], seen, name)
         measured = measure_image(read_box, grids.orientation.shape, self.normalisation, crop=True)
         appearance = measure_appearance(measured.unpad(read_box), measured.crop)
-        has_scale = states_spacing or self._has_scale
+        has_scale = states_spacing or bool(self._scale or self.plan.image_side)
         warn_of_unusual_appearance(appearance, seen, self.normalisation, name, has_scale=has_scale)
         return measured
 

@@ -1,5 +1,6 @@
 """Predict a stack or a time series frame by frame, and join the results on its grid."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
@@ -43,17 +44,25 @@ def predict_series(
                 maps[name] = np.zeros((volume.channels, *grid.shape), volume.voxels.dtype)
             maps[name][:, *box.slices] = volume.array.reshape(-1, *box.shape)
         confidences.append(prediction.confidence)
+    by_time: list[dict[int, str]] = []
     if link:
-        mask, classes = _link_series(mask, len(frames), count_time_points(grid), classes)
+        mask, by_time = _link_series(mask, len(frames), count_time_points(grid), classes)
+        classes = {number: name for each in by_time for number, name in each.items()}
     return Prediction(
-        mask=ObjectMask.of(grid.holding(mask), classes) if classes else grid.holding(mask),
+        mask=ObjectMask.of(grid.holding(mask), classes, by_time) if classes else grid.holding(mask),
         maps={name: grid.holding(values) for name, values in maps.items()},
         confidence=min((each for each in confidences if each is not None), default=None),
     )
 
 
-def _link_series(mask: Array, frames: int, time_points: int, classes: dict[int, str]) -> tuple[Array, dict[int, str]]:
-    """Link slices within each time point, and then the time points. An object takes the class of most of its voxels."""
+def _link_series(
+    mask: Array, frames: int, time_points: int, classes: dict[int, str]
+) -> tuple[Array, list[dict[int, str]]]:
+    """Link slices within each time point, and then the time points. Return the mask, and each time point's classes.
+
+    Linked slices take the class of most of their voxels. From one time point to the next, a class may change.
+    """
+    last_ids = np.maximum.accumulate(mask.reshape(time_points, -1).max(1))
     sizes = np.zeros(int(mask.max()) + 1, np.int64)
     for plane in mask[0]:
         sizes += np.bincount(plane.ravel(), minlength=len(sizes))
@@ -67,12 +76,11 @@ def _link_series(mask: Array, frames: int, time_points: int, classes: dict[int, 
     numbers = np.searchsorted(np.union1d(kept, [0]), np.arange(len(sizes))).astype(id_type(len(kept)))
     for plane in mask[0]:
         plane[...] = numbers[plane]
-    votes: dict[int, dict[str, int]] = {}
+    votes: list[dict[int, Counter[str]]] = [defaultdict(Counter) for _ in range(time_points)]
     for old, name in classes.items():
-        tally = votes.setdefault(int(numbers[across_time[partners[old]]]), {})
-        tally[name] = tally.get(name, 0) + int(sizes[old])
-    majority = {number: max(tally, key=tally.__getitem__) for number, tally in votes.items()}
-    return mask.astype(numbers.dtype, copy=False), majority
+        votes[np.searchsorted(last_ids, old)][int(numbers[across_time[partners[old]]])][name] += int(sizes[old])
+    by_time = [{number: tally.most_common(1)[0][0] for number, tally in each.items()} for each in votes]
+    return mask.astype(numbers.dtype, copy=False), by_time
 
 
 def _link(frames: Array, partners: Array) -> None:

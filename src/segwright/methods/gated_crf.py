@@ -21,8 +21,8 @@ class GatedCrf(Method):
     """Charges for giving different classes to near voxels that look alike, which carries strokes out to the edges."""
 
     apply_order = 25
-    weight: NonNegativeFloat = 5.0
-    sigma: PositiveFloat = 0.4
+    weight: NonNegativeFloat = 12.0
+    sigma: PositiveFloat = 0.3
     """The difference in normalised intensity up to which two voxels look alike."""
     start: UnitInterval = 0.2
     """The progress from which it counts. An untrained network would satisfy it with one class everywhere."""

@@ -269,7 +269,7 @@ class Workload:
         channels = open_raw_channels(self._request.cases[case], model.preprocessor.reading)
         is_linked_stack = self._options.link and count_time_points(mask) < mask.shape[0] and destination.is_series(mask)
         dims = 3 if is_linked_stack else model.preprocessor.dims
-        self._objects.add(case, measure_objects(mask, channels, dims, get_classes(mask)))
+        self._objects.add(case, measure_objects(mask, channels, dims))
         if destination.case_table and destination.is_series(mask):
             self._objects.write_case(case, destination.case_table, origin)
         ratio = None if case in self.jobs or self._options.settings.scale else measure_ratio(model, mask)
@@ -284,4 +284,5 @@ def _show_frame(model: Model, image: LoadedImage, prediction: Prediction) -> tup
         return image.volume, prediction
     box = frames[len(frames) // 2]
     dims = model.preprocessor.dims
-    return as_frame(image.crop(box), dims), Prediction(mask=as_frame(prediction.mask.cropped(box), dims))
+    mask = ObjectMask.of(as_frame(prediction.mask.cropped(box), dims), get_classes(prediction.mask, box.start[0]))
+    return as_frame(image.crop(box), dims), Prediction(mask=mask)

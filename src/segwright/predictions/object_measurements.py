@@ -1,7 +1,7 @@
 """Measure each object of a mask, and the image's channels within it. Neither has to fit in memory."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import combinations_with_replacement
 from typing import Any
@@ -16,7 +16,7 @@ from segwright.volumes.formats.header import get_header
 from segwright.volumes.frames import count_time_points, list_frames
 from segwright.volumes.objects import crop_objects, find_boxes, split_into_blocks
 from segwright.volumes.orientation import count_dims
-from segwright.volumes.volume import Volume
+from segwright.volumes.volume import Volume, get_classes
 
 Columns = dict[str, Any]
 """A list or an array for each column, with an entry for each object."""
@@ -25,7 +25,7 @@ MIN_SPACING_IN_MM = 0.02
 _MAX_SHAPE_VOXELS = 2**22  # in an object's box
 
 
-def measure_objects(mask: Volume, channels: RawChannels, dims: int, classes: Mapping[int, str]) -> Iterator[Columns]:
+def measure_objects(mask: Volume, channels: RawChannels, dims: int) -> Iterator[Columns]:
     """Yield the measurements of objects of `dims` axes, frame by frame. Coordinates are indices of voxels."""
     frames = list_frames(mask, dims) or [Box.of(mask.shape)]
     time_points = count_time_points(mask)
@@ -47,7 +47,8 @@ def measure_objects(mask: Volume, channels: RawChannels, dims: int, classes: Map
             place["time_s"] = interval * (index // slices)
         if slices > 1:
             place["z"] = index % slices
-        kinds = {"class": [classes.get(number, "") for number in ids]} if classes else {}
+        classes = get_classes(mask, frame.start[0])
+        kinds = {"class": [classes.get(number, "") for number in ids]} if get_classes(mask) else {}
         yield {"id": ids} | kinds | {name: [value] * len(ids) for name, value in place.items()} | columns
 
 
@@ -138,5 +139,6 @@ class _Totals:
         for index, channel in enumerate(read_channels(block)):
             values = channel[positions].astype(np.float64)
             self.sums[index] += add_up(values)
-            np.minimum.at(self.lowest[index], rows, values)
-            np.maximum.at(self.highest[index], rows, values)
+            with np.errstate(invalid="ignore"):  # a NaN makes its object's cells blank
+                np.minimum.at(self.lowest[index], rows, values)
+                np.maximum.at(self.highest[index], rows, values)

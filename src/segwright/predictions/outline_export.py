@@ -12,7 +12,7 @@ from segwright.volumes.objects import crop_objects, find_boxes
 from segwright.volumes.outlines import coco, geojson, imagej
 from segwright.volumes.outlines.drawing import Patch
 from segwright.volumes.outlines.planes import count_planes, describe_plane, require_plain_grid
-from segwright.volumes.volume import Volume
+from segwright.volumes.volume import Volume, get_classes
 
 _TILE = (1, 2048, 2048)
 
@@ -42,6 +42,7 @@ def _cut_planes(number: int | None, name: str, box: Box, inside: Array, grid: Vo
     first = box.start[0] if inside.ndim == 3 else 0
     for index, plane in enumerate(inside.reshape(-1, *inside.shape[-2:]), first):
         if plane.any():
+            name = get_classes(grid, index).get(number or 0, name)
             yield Patch(number, name, describe_plane(index, grid), box.start[-2:], plane)
 
 

@@ -219,14 +219,14 @@ class OutputFolder:
             origin = self._earlier[path]
             if origin.model != self.request.model_digest:
                 foreign_cases |= origin.inputs.keys() - self._files.keys()
-            is_rewritten = path in self._targets or self._is_mask(path)
+            is_rewritten = path in self._targets or (self._is_mask(path) and not is_unedited_output(path))
             if not is_rewritten and self._shared_cases(origin) and origin.options != self.request.options_digest:
-                outdated.add(path if is_table(path, self._out) else path.parent)
+                outdated.add(path if path.parent == self._out else path.parent)
         if foreign_cases:
             cases = format_list(sorted(foreign_cases))
             log.warning("%s also holds results that may be another model's: %s.", self._out, cases)
         for path in sorted(outdated):
-            log.warning("%s is from an earlier command, and may not fit the new masks.", path)
+            log.warning("%s is from an earlier command, and may not fit the new results.", path)
 
     def _mark_stale(self, path: Path, cause: str) -> bool:
         """Mark the result to be moved aside, and return True. Return False for an edited result, which stays."""

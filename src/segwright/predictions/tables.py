@@ -92,13 +92,14 @@ def add_class_column(table: Iterable[list[Any]], classes: Mapping[int, str]) -> 
         yield [*row, escape_formula(classes.get(row[0], "")) if index else "class"] if classes else row
 
 
-def read_class_column(path: Path) -> dict[int, str]:
-    """Return each object's class by its id, from a case's table, if that exists and has them."""
+def read_class_column(path: Path) -> dict[tuple[int, int], str]:
+    """Return each object's class by its id and frame, from a case's table, if that exists and has them."""
     header, *rows = read_rows(path) or [[]]
     if not {"id", "class"} <= set(header):
         return {}
-    cells = (dict(zip(header, row, strict=False)) for row in rows)
-    return {int(row["id"]): row.get("class", "").removeprefix("'") for row in cells if row.get("id", "").isdecimal()}
+    cells = [{"id": "", "frame": "0", "class": ""} | dict(zip(header, row, strict=False)) for row in rows]
+    numbered = (row for row in cells if row["id"].isdecimal() and row["frame"].isdecimal())
+    return {(int(row["id"]), int(row["frame"])): row["class"].removeprefix("'") for row in numbered}
 
 
 def read_rows(path: Path) -> list[Row]:

@@ -36,7 +36,7 @@ class Grids:
             raise InputError(
                 f"{name}: would have {format_shape(new)} voxels at the model's voxel size, "
                 f"{format_shape(self.target)}, which is past the limit of {limit:,}. Check the voxel size in its "
-                f"header, {format_shape(self.spacing)}, or cut it in parts."
+                f"header or in the setting spacing, {format_shape(self.spacing)} mm, or cut it in parts."
             )
         return self.fixed_shape or new
 

@@ -33,19 +33,19 @@ Spacing = Annotated[tuple[PositiveFloat, ...] | None, BeforeValidator(parse_leng
 
 
 def calibrate(image: AnyVolume, spacing: Sequence[float]) -> AnyVolume:
-    """Return the image with this size in mm along its last axes, ([z,] y, x), unless it states its own."""
+    """Return the image with this size in mm along its last axes, ([z,] y, x), wherever it states none."""
     header = image.header
-    if not spacing or image.unit == "mm" or len(spacing) > len(image.shape):
+    is_movie = isinstance(header, ImageHeader) and header.plane_kind and header.frames == 1
+    spacing = spacing[-2 if is_movie else -len(image.shape) :]
+    if not spacing or image.unit == "mm":
         return image
     if isinstance(header, ImageHeader):
-        scales = header.scales or (Scale(),) * len(image.shape)
-        if all(scale.mm for scale in scales[-len(spacing) :]):
-            return image
-        scales = (*scales[: -len(spacing)], *(Scale(size * 1e3, "um") for size in spacing))
+        stated = header.scales or (Scale(),) * len(image.shape)
+        given = (*stated[: -len(spacing)], *(Scale(size * 1e3, "um") for size in spacing))
+        scales = tuple(own if own.mm else other for own, other in zip(stated, given, strict=True))
         image = replace(image, header=replace(header, scales=scales))
-        if header.plane_kind or len(spacing) < len(image.shape):
-            return image
-    elif len(spacing) < len(image.shape):
+        spacing = [] if header.plane_kind else [scale.mm for scale in scales if scale.mm]
+    if len(spacing) < len(image.shape):
         return image
     affine = image.affine.copy()
     affine[:, list(canonical_orientation(image, len(spacing)).order)] *= spacing

@@ -1,7 +1,7 @@
 """The image or mask that users and all other packages work with."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -55,17 +55,22 @@ class ObjectMask(Volume):
     """A mask of objects that have classes."""
 
     classes: Mapping[int, str] = field(default_factory=dict, kw_only=True)
-    """The name of each object's class, by its id."""
+    """The name of each object's class, by its id. For an object that is linked through time, it is its last."""
+    classes_by_time: Sequence[Mapping[int, str]] = field(default=(), kw_only=True)
+    """In a time series, the classes at each time point."""
 
     @staticmethod
-    def of(mask: BaseVolume, classes: Mapping[int, str]) -> "ObjectMask":
+    def of(mask: BaseVolume, classes: Mapping[int, str], by_time: Sequence[Mapping[int, str]] = ()) -> "ObjectMask":
         """Return a mask of ids with these classes."""
-        return ObjectMask(**_list_fields(mask), classes=classes)
+        return ObjectMask(**_list_fields(mask), classes=classes, classes_by_time=by_time)
 
 
-def get_classes(mask: Volume) -> Mapping[int, str]:
-    """Return the class of each of a mask's objects that has one."""
-    return mask.classes if isinstance(mask, ObjectMask) else {}
+def get_classes(mask: Volume, plane: int | None = None) -> Mapping[int, str]:
+    """Return the class of each of a mask's objects that has one. In a time series, it may be that in a `plane`."""
+    if not isinstance(mask, ObjectMask):
+        return {}
+    by_time = mask.classes_by_time
+    return by_time[plane * len(by_time) // mask.shape[0]] if by_time and plane is not None else mask.classes
 
 
 def _list_fields(volume: BaseVolume) -> dict[str, Any]:

@@ -55,6 +55,12 @@ def are_different_stains(first: str, second: str) -> bool:
     return all(colours) and set.isdisjoint(*colours)
 
 
+def are_different_colours(first: str, second: str) -> bool:
+    """Return whether one is a display colour, and the other a stain that is usually shown in another."""
+    usual = {"blue": "dapi", "green": "gfp", "red": "rfp"}
+    return are_different_stains(*(usual.get(channel_key(name), name) for name in (first, second)))
+
+
 def format_channels(names: Sequence[str]) -> str:
     """Return the channels' names for a message."""
     return ", ".join(name or "(unnamed)" for name in names)

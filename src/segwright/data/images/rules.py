@@ -16,6 +16,7 @@ from segwright.data.case import Case
 from segwright.data.description import Description
 from segwright.data.images.channel_files import find_common_file_names
 from segwright.data.images.channel_names import (
+    are_different_colours,
     are_different_stains,
     are_same_channels,
     channel_key,
@@ -58,7 +59,8 @@ class ReadingRules(Config):
         """Return the channels that the network sees, in its order. `colours` name those of a colour picture."""
         names = get_header(image).channel_names
         if self.requested:
-            indices = find_channels(self.requested, [names, self.file_names, colours], image.channels, name)
+            requested = self.channel_names if are_same_channels(self.requested, self.channel_names) else self.requested
+            indices = find_channels(requested, [names, self.file_names, colours], image.channels, name)
             return _take_channels(image, indices, ())
         found = find_informative_names(names) if len(names) == image.channels else ()
         wanted = self.channel_names or self.declared_names
@@ -68,6 +70,9 @@ class ReadingRules(Config):
             if self.channel_names or not self.selected:
                 raise InputError(f"{_describe_mismatch(name, found, wanted)} Pick the channels with --channels.")
         if image.channels == self.selected_from and not (self.channel_names and len(found) == len(wanted)):
+            if found:
+                message = "%s: the network sees %s, by position alone. If that is wrong, give --channels."
+                log.warning(message, name, format_channels([found[index] for index in self.selected]))
             return _take_channels(image, self.selected, ())
         return self.order_channels(image, name)
 
@@ -83,6 +88,10 @@ class ReadingRules(Config):
         if not len(found) == len(self.channel_names) == image.channels:
             return image
         order = match_channels(found, self.channel_names) or self._match_one_renamed(found, name)
+        pairs = zip((found[index] for index in order), self.channel_names, strict=True)
+        if any(are_different_colours(*pair) for pair in pairs):
+            message = "%s: its channels %s are taken as %s, by position alone. If that is wrong, give --channels."
+            log.warning(message, name, format_channels([found[n] for n in order]), format_channels(self.channel_names))
         if order == sorted(order):
             return image
         message = "%s has its channels in another order. They are matched by name to %s."
@@ -103,7 +112,7 @@ class ReadingRules(Config):
                 return order
         raise InputError(
             f"{_describe_mismatch(name, found, self.channel_names)} Give an image of those. If they are the same under "
-            "other names, rename them in the file, or save it without names and in that order."
+            "other names, give those to --channels in that order, or rename them in the file."
         )
 
     def resolve_spacing(self, image: Volume, name: object) -> Volume:

@@ -26,7 +26,9 @@ def require_sharp(
         return
     ids, indices = compact_ids(mask.squeeze())
     voxels = count_voxels(indices)
-    thin = (measure_chords(indices, voxels)[np.searchsorted(ids[1:], between) + 1].min(1) < _MAX_THIN_CHORD).sum()
+    chords = measure_chords(indices, voxels)[np.searchsorted(ids[1:], between) + 1]
+    is_flat = (indices.ndim == 3) & (chords[:, 1:].min(1) >= 2 * _MAX_THIN_CHORD) & (not are_classes)  # in one frame
+    thin = ((chords.min(1) < _MAX_THIN_CHORD) & ~is_flat).sum()
     # Unlike a mask of tiny objects, a smoothed mask is mostly its two extreme values. Classes may not be tiny.
     has_bulk = len(values) < 256 or np.sort(voxels)[-2] > 20 * np.median(voxels)
     if (are_classes or has_bulk) and thin >= max(_MIN_SMOOTHED_VALUES, 0.8 * len(between)):

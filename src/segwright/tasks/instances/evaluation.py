@@ -11,18 +11,25 @@ from segwright.data.labels.objects import FILLED_FRACTION, IGNORED_ID, renumber_
 from segwright.data.labels.scheme import Structure, list_structures
 from segwright.data.labels.smoothing import require_sharp
 from segwright.data.object_classes import read_object_classes, vote_on_classes
+from segwright.errors import format_list
+from segwright.evaluation.evaluator import Pair
 from segwright.evaluation.mask_evaluator import MaskEvaluator, difference_cells, note_annotated
 from segwright.evaluation.mask_pairs import MaskPairs
+from segwright.logs import log
 from segwright.metrics.intervals import Interval, bootstrap
 from segwright.metrics.objects import THRESHOLDS, Contingency
 from segwright.metrics.scores import Scores, ScoringRules, compare, list_patients, mean_dice
 from segwright.metrics.statistics import Columns
 from segwright.predictions.tables import read_class_column
 from segwright.reports import page
-from segwright.reports.drawing import Legend
+from segwright.reports.drawing import Legend, sheet
+from segwright.reports.overlays import draw_overlays
 from segwright.reports.tables import format_interval, format_number, format_table
 from segwright.tasks.instances.classes import count_by_class, pool_classes, score_detection
 from segwright.tasks.instances.prediction import InstancePrediction
+from segwright.volumes.box import Array
+from segwright.volumes.frames import count_time_points
+from segwright.volumes.ids import compact_ids, find_touching_voxels
 from segwright.volumes.volume import ObjectMask, Volume, get_classes
 
 _TITLES = {
@@ -44,6 +51,7 @@ _HOW_TO_READ = (
     "panoptic quality and AJI. For the Rand error and for VOI, in bits, 0 is perfect. Split grows as true objects "
     "are cut up, and merge as they are joined. The next table takes all objects as one class."
 )
+_FRAME_OFFSET = 2**32
 _BY_CLASS = "Over the objects of all cases. A match needs an IoU above 0.5 and the right class."
 
 
@@ -55,11 +63,14 @@ class ObjectEvaluator(MaskEvaluator):
         predicted = masks.read_prediction(predicted_path)
         truth = masks.read_truth(truth_path)
         require_sharp(truth.array[0], masks.description.values, truth_path)
-        true_ids = truth.holding(renumber_objects(truth.array[0], masks.description.ignore)[None])
-        ids = predicted.holding(renumber_objects(predicted.array[0], None)[None])
+        frames = max(map(count_time_points, (predicted, truth)))
+        in_frames = [_separate_frames(mask, frames, masks.description.ignore) for mask in (predicted, truth)]
+        true_ids = truth.holding(renumber_objects(in_frames[1].array[0], masks.description.ignore)[None])
+        ids = predicted.holding(renumber_objects(in_frames[0].array[0], None)[None])
         true_classes = read_object_classes(truth_path, truth, true_ids, masks.description)
         listed = read_class_column(predicted_path.parent / InstancePrediction.case_table_folder / f"{name}.csv")
-        classes = vote_on_classes(ids, predicted, listed) if listed else {}
+        names = {number + frame * _FRAME_OFFSET: each for (number, frame), each in listed.items()}
+        classes = vote_on_classes(ids, in_frames[0], names) if listed else {}
         classes = classes or read_object_classes(predicted_path, predicted, ids, masks.description)
         ids, true_ids = masks.align(name, ids, true_ids)
         return ObjectMask.of(ids, classes), ObjectMask.of(true_ids, true_classes)
@@ -97,6 +108,8 @@ class ObjectEvaluator(MaskEvaluator):
         classes = pool_classes(row.get("classes", {}) for row in rows)
         if all(any(row[side] for row in classes.values()) for side in ("true", "predicted")) and len(classes) > 1:
             objects["classes"] = classes
+            if not any(row["true"] and row["predicted"] for row in classes.values()):
+                log.warning("No class has one name in the truth and in the predictions: %s.", format_list(classes, 8))
         return {"objects": objects} | super().summarise(cases)
 
     def compare(self, first: Scores, other: Scores) -> Scores:
@@ -133,6 +146,19 @@ class ObjectEvaluator(MaskEvaluator):
 
     def make_legend(self, classes: Sequence[Structure], palette: Sequence[str], ignore: int | None) -> Legend:
         return Legend(classes, ignore=IGNORED_ID, objects=True)
+
+    def draw(self, pair: Pair, legend: Legend) -> Array:
+        """Draw each object in its own colour and, if the objects have classes, again in its class's."""
+        by_object = super().draw(pair, legend)
+        sides = {"truth": pair.truth, "prediction": pair.predicted}
+        masks = {side: mask for side, mask in sides.items() if mask is not None}
+        names = sorted({name for mask in masks.values() for name in get_classes(mask).values()})
+        if len(names) < 2:
+            return by_object
+        assert pair.image
+        by_class = {side: _colour_by_class(mask, names) for side, mask in masks.items()}
+        structures = [Structure(name=name, values=(value,)) for value, name in enumerate(names, 1)]
+        return sheet([[by_object], [draw_overlays(pair.image, by_class, Legend(structures))]])
 
     def format_means(self, scores: Scores) -> str:
         objects = scores["objects"]
@@ -176,6 +202,21 @@ class ObjectEvaluator(MaskEvaluator):
     def describe_case(self, scores: Scores, name: str) -> str:
         key = scores["objects"]["headline"]
         return f"{_TITLES[key]}: {format_number(scores['cases'][name]['objects'][key])}"
+
+
+def _colour_by_class(mask: Volume, names: list[str]) -> Volume:
+    classes = get_classes(mask)
+    ids, indices = compact_ids(mask.array)
+    values = [names.index(classes[number]) + 1 if number in classes else 0 for number in ids.tolist()]
+    return mask.holding(np.array(values, np.uint8)[indices] * ~find_touching_voxels(indices[0]))
+
+
+def _separate_frames(mask: Volume, frames: int, ignore: int | None) -> Volume:
+    """Return a movie's mask with other ids in each frame, so that a cell is scored in each, linked or not."""
+    if frames == 1 or mask.shape[0] % frames:
+        return mask
+    offsets = np.repeat(np.arange(frames) * _FRAME_OFFSET, mask.shape[0] // frames)[:, None, None]
+    return mask.holding(np.where((mask.array > 0) & (mask.array != ignore), mask.array + offsets, mask.array))
 
 
 def score_objects(table: Contingency) -> Scores:
