@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import scipy
 import toy
 
 import segwright
@@ -52,7 +53,7 @@ def test_the_commonest_value_is_undrawn_and_the_outermost_is_background(tmp_path
     assert task == "semantic"
     assert np.array_equal(label, np.select([drawn == undrawn, drawn == background], [-1, 0], drawn))
     checked = segwright.check(tmp_path)
-    assert (checked["faults"], checked["warnings"]) == ([], [])
+    assert (checked["faults"], len(checked["warnings"])) == ([], undrawn == 0)
     assert f"{undrawn} is undrawn, and the background is drawn as {background}" in " ".join(checked["notes"])
 
 
@@ -63,12 +64,12 @@ def test_an_unclear_background_is_refused_until_it_is_named(tmp_path):
         drawn[40, 5:60] = 2
         toy.save(tmp_path / f"images/c{seed}.png", toy.blobs(SHAPE, seed)[0])
         toy.save(tmp_path / f"scribbles/c{seed}.png", drawn)
-    with pytest.raises(InputError, match="unclear which of 1, 2 is the background"):
+    with pytest.raises(InputError, match="holds 1, 2, and it is unclear"):
         read(tmp_path)
     toy.describe(tmp_path, labels={"Background": 2, "cell": 1})
     assert read(tmp_path)[1][[0, 20, 40], 10].tolist() == [-1, 1, 0]
     toy.describe(tmp_path, labels={"liver": 2, "spleen": 1})
-    with pytest.raises(InputError, match="none of background"):
+    with pytest.raises(InputError, match="draw some background"):
         read(tmp_path)
 
 
@@ -92,11 +93,12 @@ def test_drawn_slices_are_whole_and_the_others_undrawn(tmp_path):
         toy.save(tmp_path / f"images/c{seed}.nii.gz", image)
         middle = int(np.argwhere(label)[:, 2].mean())
         toy.save(
-            tmp_path / f"scribbles/c{seed}.nii.gz", (label * np.isin(range(20), [middle, middle + 2])).astype("u1")
+            tmp_path / f"scribbles/c{seed}.nii.gz",
+            (label * np.isin(range(20), [middle - 2, middle, middle + 1])).astype("u1"),
         )
     ours = read(tmp_path, "c2")[1]
-    assert np.array_equal(ours[..., [middle, middle + 2]], label[..., [middle, middle + 2]])
-    assert (np.delete(ours, [middle, middle + 2], 2) == -1).all()
+    assert np.array_equal(ours[..., [middle - 2, middle, middle + 1]], label[..., [middle - 2, middle, middle + 1]])
+    assert (np.delete(ours, [middle - 2, middle, middle + 1], 2) == -1).all()
 
 
 def test_some_outlined_objects_get_a_rim_of_background_and_no_more(tmp_path):
@@ -147,3 +149,49 @@ def test_thin_strokes_survive_a_coarser_grid(tmp_path):
     coarse, _ = opened.reader.labels.encode_mask(mask, scheme, lambda each, how: resize.resample(each.array[0], how))
     for value in (0, 1, 2):
         assert 0.7 < 4 * np.sum(coarse == value) / np.sum(mask.array == value) < 2.5
+
+
+@pytest.mark.parametrize("undrawn", [255, 65535])
+def test_a_file_with_background_alone_stays_undrawn_elsewhere(tmp_path, undrawn):
+    for seed in range(3):
+        image, _, drawn = strokes(seed, undrawn, 0, (1,))
+        toy.save(tmp_path / f"images/c{seed}.png", image)
+        drawn[(drawn == 1) & (seed == 0)] = undrawn
+        segwright.Volume.from_spacing(drawn[None].astype(np.uint16)).save(tmp_path / f"scribbles/c{seed}.png")
+    assert set(np.unique(read(tmp_path)[1])) == {-1, 0}
+
+
+def test_dense_labels_train_beside_the_scribbles_of_other_cases(tmp_path):
+    write(tmp_path, 0, 1, (2, 3))
+    (tmp_path / "labels").mkdir()
+    assert read(tmp_path)[1].min() == -1
+    dense = strokes(0, 0, 1, (2, 3))[1]
+    toy.save(tmp_path / "labels/c0.png", dense)
+    assert np.array_equal(read(tmp_path)[1], dense)
+    assert read(tmp_path, "c1")[1].min() == read(tmp_path, scribbles=True)[1].min() == -1
+
+
+def test_dabs_are_not_taken_for_whole_regions_unless_that_is_declared(tmp_path):
+    for seed in range(3):
+        image, label = toy.blobs(SHAPE, seed, (1,))
+        toy.save(tmp_path / f"images/c{seed}.png", image)
+        toy.save(tmp_path / f"scribbles/c{seed}.png", scipy.ndimage.binary_erosion(label, iterations=4))
+    with pytest.raises(InputError, match="unclear what the background is"):
+        read(tmp_path)
+    toy.describe(tmp_path, whole="regions")
+    assert set(np.unique(read(tmp_path)[1])) == {-1, 0, 1}
+
+
+def test_a_ring_round_another_class_is_no_background(tmp_path):
+    radius = np.hypot(*(np.indices(SHAPE) - 32))
+    for seed in range(3):
+        toy.save(tmp_path / f"images/c{seed}.png", toy.blobs(SHAPE, seed)[0])
+        toy.save(tmp_path / f"scribbles/c{seed}.png", (np.abs(radius - 10) < 0.6) + 2 * (np.abs(radius - 5) < 0.6))
+    with pytest.raises(InputError, match="unclear"):
+        read(tmp_path)
+
+
+def test_a_name_that_a_tool_made_up_may_stand_for_background(tmp_path):
+    write(tmp_path, 0, 1, (2, 3))
+    toy.describe(tmp_path, labels={"Label 1": 1, "Label 2": 2, "Label 3": 3})
+    assert set(np.unique(read(tmp_path)[1])) == {-1, 0, 2, 3}

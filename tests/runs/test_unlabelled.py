@@ -89,3 +89,27 @@ def test_the_crf_charges_a_border_only_where_the_image_has_no_edge():
     elsewhere = measure_disagreement(probabilities, 4 * halves.transpose(2, 3), 0.4)
     assert on_edge[0] < 1e-6
     assert elsewhere[0] == 32 * (2 + 4)
+
+
+def test_a_table_of_patients_bars_the_images_that_it_omits(data):
+    rows = [f"{path.stem},P{path.stem[7]}" for path in (data / "labels").iterdir()]
+    (data / "cases.csv").write_text("\n".join(["case,patient", *rows]))
+    assert usable(data)[0] == set()
+
+
+def test_a_table_of_cases_may_leave_labels_blank(data):
+    rows = [
+        f"images/{p.name}," + f"labels/{p.name}" * (data / "labels" / p.name).exists() for p in data.glob("images/*")
+    ]
+    (data / "table.csv").write_text("\n".join(["image,label", *rows]))
+    assert len(usable(data / "table.csv")[0]) == 8
+
+
+def test_a_converted_copy_of_a_held_out_image_neither_trains_nor_is_suggested(data, tmp_path, caplog):
+    _, held_out = usable(data)
+    segwright.read(data / f"images/{held_out}.png").save(data / "images/export.tif")
+    segwright.train(data, tmp_path / "run", steps=2, methods=["consistency"], settings=toy.BARE, quiet=True)
+    assert "export.tif: is a copy of a validation image" in caplog.text
+    suggested = {row["case"] for row in segwright.suggest(tmp_path / "run", data / "images", n=99)}
+    assert len(suggested) == 8
+    assert suggested.isdisjoint({"export", held_out.replace("visit0", "visit1")})

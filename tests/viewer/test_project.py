@@ -150,3 +150,12 @@ def test_the_plug_in_uses_only_public_names():
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "segwright":
                 used.add(node.attr)
     assert {"Learner", "Volume"} <= used <= set(segwright.__all__)
+
+
+def test_two_windows_on_one_image_keep_each_others_strokes(project):
+    first, second = open_first(project), open_first(project)
+    first.strokes[3, 2:9] = 1
+    first.save()
+    second.strokes[9, 2:9] = 2
+    second.save()
+    assert np.array_equal(open_first(project).strokes, first.strokes + second.strokes)

@@ -10,20 +10,24 @@ from segwright.api.in_memory import write_table
 from segwright.api.load import Models, load
 from segwright.arguments import check_arguments
 from segwright.data.case import Case
+from segwright.data.splits.patient_names import parse_patient_id
 from segwright.errors import InputError, format_list
 from segwright.inference.model import Model
 from segwright.inference.options import parse_settings
 from segwright.logs import log, show_log
 from segwright.planning.checksums import Checksums
 from segwright.planning.distribution.image_warnings import pool_warnings
+from segwright.planning.training_images import voxel_checksum
 from segwright.predictions.command import predict_files
 from segwright.predictions.request import Request
 from segwright.predictions.suggestions import assess, choose
 from segwright.predictions.tables import write_rows
 from segwright.reports.progress import show_progress
 from segwright.reports.tables import escape_formula
+from segwright.runs.run_folder import RunFolder
 from segwright.storage.origins import Origin
 from segwright.storage.paths import PathLike, parse_paths
+from segwright.volumes.orientation import count_dims
 from segwright.volumes.saving import require_replaceable
 
 TABLE = "suggestions.csv"
@@ -66,13 +70,21 @@ def suggest(
         request = Request(models=[loaded], inputs=parse_paths(images), out=Path(out or os.devnull), overwrite=overwrite)
         if out:
             require_replaceable(request.out / TABLE)
-        cases = _drop_known(loaded, request.cases)
+        provenance = loaded.task.data.provenance if loaded.task.data else None
+        known = provenance.trained_checksums | provenance.held_out_checksums if provenance else set()
+        hash_image = Checksums().hash_image
+        barred = _find_held_out_patients(loaded, list(request.cases))
+        cases = {name: files for name, files in request.cases.items() if name not in barred}
         candidates = {}
         with show_progress() as report, pool_warnings():
             for index, (name, files) in enumerate(cases.items()):
                 report(name, index / len(cases))
                 with request.faults.collect():
-                    candidates[name] = assess(loaded, loaded.preprocessor.read(files))
+                    if hash_image(Case(name, files, files[0])) in known:
+                        continue
+                    image = loaded.preprocessor.read(files)
+                    if image.read_box or voxel_checksum(image.volume, count_dims(image.volume)) not in known:
+                        candidates[name] = assess(loaded, image)
         if not candidates:
             request.faults.refuse()
             raise InputError(f"{format_list(request.inputs)}: the model knows all these images. Give others.")
@@ -85,13 +97,13 @@ def suggest(
         return _write_drafts(request, rows) if out else rows
 
 
-def _drop_known(model: Model, cases: dict[str, tuple[Path, ...]]) -> dict[str, tuple[Path, ...]]:
-    """Return the cases that neither trained the model nor validated it."""
-    provenance = model.task.data.provenance if model.task.data else None
-    images = (*provenance.trained, *provenance.held_out) if provenance else ()
-    known = {checksum for image in images for checksum in image.checksums}
-    hash_image = Checksums().hash_image
-    return {name: files for name, files in cases.items() if hash_image(Case(name, files, files[0])) not in known}
+def _find_held_out_patients(model: Model, names: list[str]) -> set[str]:
+    """Return the cases that are named after a run's validation patients, since their labels could never train."""
+    folder = RunFolder(model.path or Path(os.devnull))
+    record = folder.read_record() if folder.record.is_file() else None
+    held_out = record.validation if record and record.is_held_out else ()
+    patients = set(map(parse_patient_id, held_out)) - {None, ""}
+    return {name for name in names if parse_patient_id(name) in patients}
 
 
 def _write_drafts(request: Request, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

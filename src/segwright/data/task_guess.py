@@ -60,10 +60,10 @@ def guess_from_masks(
     and so must be read the same way. If there are predictions, the inferred task is never `count`.
     """
     outlined = list(dict.fromkeys(path for path, _ in labels if outline_format(path)))
-    if task is None and outlined:
-        task = _guess_from_outlines(outlined, description, predictions)
     if task is None and description.scribbles:
         task = "instances" if description.scribbles.are_objects else "semantic"
+    if task is None and outlined:
+        task = _guess_from_outlines(outlined, description, predictions)
     outlined += filter(outline_format, predictions)
     if task is None and description.named and description.renumbered is None and outlines.are_objects(outlined):
         task = "instances"  # the names are those of the predicted objects' classes

@@ -97,7 +97,7 @@ class TaskLabels:
                 "so there is nothing to learn. Check how the masks were exported, and the threshold if you set one."
             )
         empty = [facts.case.name for facts in cases if set(facts.values) == {0}]
-        if empty:
+        if empty and not description.scribbles:
             log.info("%d case(s) have an empty label, and count as negatives: %s.", len(empty), format_list(empty))
         unnamed = sorted(found - description.values - {0})
         if unnamed and description.values and description.paint is None and not description.overlap:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 import segwright
 from segwright import InputError
@@ -42,6 +43,8 @@ class Project:
             raise InputError(f"{self.folder}: holds other files. Choose a new folder: segwright label IMAGES -o DATA")
         if self.image_folder != given and not is_project:
             raise InputError(f"{self.folder}: has the strokes of {self.image_folder}. Choose another folder with -o.")
+        if (self.image_folder / "images").is_dir():
+            raise InputError(f"{given}: is a data set. Give the folder of its images: {given / 'images'}")
         if self.folder.is_relative_to(self.image_folder):
             raise InputError(f"{self.folder}: lies among the images. Choose another folder with -o.")
 
@@ -58,7 +61,7 @@ class Project:
         if labels != list(self._number_classes().items()):
             raise InputError(f"{path}: is not as `segwright label` writes it. Give IMAGES, and a new folder with -o.")
         self._keys = keys
-        self.classes = self.classes or ["foreground"]
+        self.classes = self.classes or keys.get("classes") or ["foreground"]
 
     def _number_classes(self) -> dict[str, int]:
         names = ["background", *([] if self.objects else self.classes)]
@@ -88,6 +91,9 @@ class Project:
                 images.setdefault(name_case(path), path)
         if not images:
             raise InputError(f"{self.image_folder}: has no image that can be read. Give the folder that holds them.")
+        split = [name for name in images if name.endswith("_0000") and f"{name[:-1]}1" in images]
+        if 3 * len(split) > len({name[:-5] for name in images}) > 1:
+            raise InputError(f"{images[split[0]]}: is one of several channel files. Save each case as one file.")
         return images
 
     def describe(self, classes: list[str], objects: bool) -> None:
@@ -105,6 +111,7 @@ class Project:
         with suppress(ValueError):  # on Windows, they may be on another drive
             images = Path(os.path.relpath(images, self.folder))
         keys = {"image_folder": images.as_posix(), "objects": self.objects, "labels": self._number_classes()}
+        keys["classes"] = self.classes if self.objects else []  # kept for a return to classes
         (self.folder / "scribbles").mkdir(parents=True, exist_ok=True)
         aside = self.folder / ".dataset.json"
         aside.write_text(json.dumps(self._keys | keys, indent=2, ensure_ascii=False) + "\n", "utf-8")
@@ -120,25 +127,31 @@ class Sheet:
             raise InputError(f"{path}: is too large to paint on. Paint on a few crops of it, and then predict it all.")
         self.project = project
         self.path = path
+        self._shape = image.shape
         self.view = View(image)
         self.pixels = self.view.show_image()
         is_picture = len(image.shape) == 2 and path.suffix.lower() in (".png", ".jpg", ".jpeg", ".bmp", ".gif")
         extension = ".nii.gz" if image.placed else ".png" if is_picture else ".tif"
-        self._file = project.folder / "scribbles" / f"{name_case(path)}{extension}"
-        self._saved = self.view.show(np.zeros(image.shape, np.uint16))
-        if self._file.exists():
-            self._saved = self.view.show_mask(segwright.read(self._file)).astype(np.uint16) + 1
+        existing = (file for file in project.folder.glob("scribbles/[!.]*") if name_case(file) == name_case(path))
+        self._file = next(existing, project.folder / "scribbles" / f"{name_case(path)}{extension}")
+        self._saved = self._read_strokes()
         self.strokes = self._saved.copy()
 
+    def _read_strokes(self) -> NDArray[np.uint16]:
+        if not self._file.exists():
+            return self.view.show(np.zeros(self._shape, np.uint16))
+        return self.view.show_mask(segwright.read(self._file)).astype(np.uint16) + 1
+
     def save(self) -> None:
-        """Write the strokes if they have changed. An image without any has no file."""
+        """Write what has changed, and keep what another window has saved. An image without strokes has no file."""
         if np.array_equal(self.strokes, self._saved):
             return
         strokes = self.strokes.astype(np.uint16)
         if not (self.project.folder / "dataset.json").exists():
             self.project.write_description()
-        if strokes.any():
-            self.view.store(strokes - 1).save(self._file)
+        merged = np.where(strokes == self._saved, self._read_strokes(), strokes)
+        if merged.any():
+            self.view.store(merged - 1).save(self._file)
         else:
             self._file.unlink(missing_ok=True)
         self._saved = strokes

@@ -14,6 +14,7 @@ from segwright.data.reader import CaseReader
 from segwright.errors import InputError
 from segwright.planning.plan import DataProfile, Plan
 from segwright.planning.survey import map_in_threads
+from segwright.planning.training_images import voxel_checksum
 from segwright.preprocessing.image_files import ImageFiles
 from segwright.preprocessing.inverse import InverseTransform
 from segwright.preprocessing.pipeline import preprocess
@@ -76,6 +77,9 @@ class Cache:
         reader = self._reader
         scheme = self._data.labels
         image, label = reader.read(case) if has_label else (reader.read_unlabelled(case), None)
+        provenance = self._data.provenance
+        if not has_label and provenance and voxel_checksum(image, self._data.dims) in provenance.held_out_checksums:
+            raise InputError(f"{case.images[0]}: is a copy of a validation image.")
         image = match_channel_count(image, len(self._data.channels), case.images[0])
         grids = self._plan.grids(image, self._data, case.images[0])
         plan, measured = self._measure_once(case.images) if case.is_chunk else (self._plan, None)

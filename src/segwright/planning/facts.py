@@ -137,7 +137,7 @@ def measure_case(
     image = orientation.apply(stored)
     mask = orientation.apply(classes).array[0]
     scribbles = reader.description.scribbles
-    if scribbles:
+    if scribbles and (mask == IGNORED).any():
         mask = np.maximum(mask, 0) if scribbles.are_objects else fill_scribbles(image, mask, IGNORED)
     is_complete = reader.labels.is_dense and not scribbles
 

@@ -86,7 +86,7 @@ class Plan(Config):
     structures: Selection = ()
     overlap: bool = False
     partial_labels: bool = False
-    scribbles: bool = False
+    scribbles: bool | None = None
     chunks: Chunks = Field(default_factory=Chunks)
     preprocessing: Literal["robust", "segwright", "nnunet"] = "segwright"
     crop: bool

@@ -164,8 +164,6 @@ def _start_choices(fingerprint: Fingerprint, resources: Resources, settings: Set
     choices.choose("task", fingerprint.task, "As the labels show.")
     if labels.overlap:
         choices.choose("overlap", True, "The masks overlap, so each gets a sigmoid output.")
-    if fingerprint.has_scribbles:
-        choices.choose("scribbles", True, "The labels are those in scribbles/.")
     partial = sum(labels.undrawn(case.drawn).any() for case in fingerprint.all_cases)
     if partial:
         reason = f"{partial} labels leave classes unannotated, which may lie in their background."

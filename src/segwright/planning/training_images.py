@@ -43,6 +43,10 @@ class TrainingImages(Config):
     """False if the model descends from a model whose training images are unknown."""
 
     @property
+    def held_out_checksums(self) -> set[str]:
+        return {checksum for image in self.held_out for checksum in image.checksums} - self.trained_checksums
+
+    @property
     def trained_checksums(self) -> set[str]:
         return {*self.trained_other_members, *(checksum for image in self.trained for checksum in image.checksums)}
 

@@ -146,7 +146,7 @@ class ImageExperiment(Experiment):
         if not loader.examples:
             log.warning("There is no unlabelled image to learn from, so the training images stand in for them.")
             return [], []
-        log.info("Unlabelled images that train: %d.", len(cases))
+        log.info("Unlabelled images to learn from: %d.", len(cases))
         return loader.examples, [loader]
 
     def begin(self) -> None:

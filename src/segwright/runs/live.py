@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from segwright.data.case import Case
+from segwright.data.scribbles import IGNORED
 from segwright.engine.hardware import keep_freed_memory, move_network
 from segwright.engine.loop import Loop, Plugin
 from segwright.engine.protocols import Report, Stop
@@ -32,6 +33,7 @@ from segwright.version import __version__
 PLANNED_STEPS = 240
 """The budget that the plan is made for, so that its steps are quick."""
 _RATE_FACTOR = 0.5  # the learning rate never falls, so it is lower than a run's highest
+_CRF_FACTOR = 0.4  # at its full weight, it holds a wrong region together against the stroke that corrects it
 _AVERAGE = Ema(enabled=True, decay=0.9)  # over few steps, so that a correction shows at once
 _LAST_PROGRESS = 0.99
 _FOCUS_STEPS = 40  # for which half of the patches lie on the newest strokes
@@ -51,7 +53,7 @@ class LiveRun:
         self._cases: dict[str, Example] = {}
         self._examples: list[Example] = []
         self._focus_until = 0
-        self._values: set[int] = set()
+        self._values: dict[str, set[int]] = {}
 
     @property
     def steps(self) -> int:
@@ -79,8 +81,10 @@ class LiveRun:
         cases = {case.name: case for case in source.split.train}
         stamps = {name: _stamp(case) for name, case in cases.items()}
         changed = [case for name, case in cases.items() if stamps[name] != self._stamps.get(name)]
-        values = self._values.union(*map(source.reader.label_values, changed))
-        if self._loop is None or values != self._values or source.reader.task != self._plan.task:
+        values = {name: self._values.get(name, set()) for name in cases}
+        values |= {case.name: source.reader.label_values(case) for case in changed}
+        has_other_classes = {IGNORED}.union(*values.values()) != {IGNORED}.union(*self._values.values())
+        if self._loop is None or has_other_classes or source.reader.task != self._plan.task:
             self._begin(source)
             changed = list(cases.values())
         self._values = values
@@ -108,7 +112,9 @@ class LiveRun:
         job = self._job = prepared.source.job
         planned = prepared.planned.plan
         optimizer = planned.optimizer.model_copy(update={"lr": _RATE_FACTOR * planned.optimizer.lr})
-        changes = {"optimizer": optimizer, "schedule": Schedule(name="constant", warmup=0.02), "ema": _AVERAGE}
+        crf = planned.gated_crf.model_copy(update={"weight": _CRF_FACTOR * planned.gated_crf.weight})
+        schedule = Schedule(name="constant", warmup=0.02)
+        changes = {"optimizer": optimizer, "schedule": schedule, "ema": _AVERAGE, "gated_crf": crf}
         plan = self._plan = planned.model_copy(update=changes)
         data = self._data = prepared.fingerprint.data.model_copy(update={"provenance": None})
         self._record: dict[str, Any] = {"release": __version__, "task": plan.task}

@@ -173,6 +173,7 @@ def _find_masks(
     if any(scribbles) and (len(data) > 1 or is_binary or selection or settings.get("overlap")):
         raise InputError("scribbles/ is for one data set, without threshold, soft_labels, structures or overlap.")
     find = partial(find_dataset, faults=faults, learnt=learnt, selection=selection, scribbles=scribbles[0])
+    find = partial(find, prefers_scribbles=bool(settings.get("scribbles")))
     parts = [files.dataset(path) if files else find(path, object_masks=are_objects or not task) for path in data]
     is_complete = is_binary or are_objects or settings.get("partial_labels") is False
     takes_missing_as_absent = resumed and resumed.reading.version == 1

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from segwright.data.case import Case
-from segwright.data.splits.patients import group_by_patient
+from segwright.data.splits.patients import group_by_patient, read_table_patients
 from segwright.data.table import read_groups
 from segwright.errors import InputError, format_list
 from segwright.logs import log, silence_log
@@ -27,7 +27,8 @@ def list_unlabelled_cases(source: Source) -> list[Case]:
     if cases and is_held_out(source.split):
         excluded = _find_relatives(source, cases)
         if excluded:
-            log.info("%s: may be of a held-out patient, and so does not train.", format_list(sorted(excluded)))
+            message = "%s: may be of a held-out patient, and so does not train. A table of patients must list each."
+            log.info(message, format_list(sorted(excluded)))
         cases = {name: case for name, case in cases.items() if name not in excluded}
     listed = list(cases.values())
     return [listed[index] for index in generator(0, "unlabelled").permutation(len(listed))]
@@ -47,7 +48,8 @@ def _find_relatives(source: Source, cases: dict[str, Case]) -> set[str]:
             return set(cases)
     validation_files = {case.images for case in source.split.validation}
     held_out = [name for name, case in dataset.cases.items() if case.images in validation_files]
-    related = set()
+    listed = read_table_patients(everything, source.job.data[0])
+    related = cases.keys() - listed.keys() if listed.keys() >= set(held_out) else set()
     for table in (patients, groups):
         barred = {table[name] for name in held_out if name in table}
         related |= {name for name in cases if table.get(name) in barred}

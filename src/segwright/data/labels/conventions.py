@@ -143,7 +143,7 @@ def require_no_scribbles(sample: Sequence[SampledLabel], description: Descriptio
     if commonest != 0 and 0 in found:
         remedy = f"If so, rename their folder scribbles/. {_remedy(commonest)}"
         raise InputError(f"{annotated[0].path}: {evidence}, as in scribbles. {remedy}")
-    if not values_touch(stacks, commonest):
+    if not _values_touch(stacks, commonest):
         message = "%s: %s that never meet. If they are scribbles, rename the folder scribbles/, or %d is learnt as %s."
         log.warning(message, annotated[0].path, evidence, commonest, "background" if commonest == 0 else "a class")
 
@@ -225,7 +225,7 @@ def are_strokes(stacks: Sequence[Array], value: int) -> bool:
     return bool(width < 1 or (is_long and width <= max(_PEN_WIDTH_VOXELS, _MAX_STROKE_WIDTH_FRACTION * side)))
 
 
-def values_touch(stacks: Sequence[Array], fill: int) -> bool:
+def _values_touch(stacks: Sequence[Array], fill: int) -> bool:
     """Return whether different annotated values touch, as arteries and veins do where they cross."""
     left = np.concatenate([stack[..., :-1].ravel() for stack in stacks])
     right = np.concatenate([stack[..., 1:].ravel() for stack in stacks])

@@ -58,7 +58,7 @@ def read_label_file(
 ) -> Volume:
     """Return the label as one channel of integers, ignored outside its valid mask. May raise `OverlapFound`."""
     label = _read_values(path, description, threshold, remedy, box)
-    if description.scribbles and description.scribbles.folder in path.parents:
+    if description.scribbles and description.scribbles.holds(path):
         label = description.scribbles.decode(label)
     valid = description.valid.get(path)
     if valid is None:
@@ -126,7 +126,7 @@ def _draw_structure_set(path: Path, grid: Volume, description: Description) -> _
 def _unify_foreground(label: Volume, description: Description, path: Path) -> Volume:
     """Return a binary mask with the same foreground value as the data set's other masks."""
     shared = description.foreground
-    if shared is None:
+    if shared is None or (description.scribbles and description.scribbles.holds(path)):
         return label
     values = set(unique_values(label.array)) - {0, description.ignore}
     if len(values) != 1 or values == {shared} or not values <= BINARY_VALUES:

@@ -1,5 +1,6 @@
 """Find which value of the files in `scribbles/` means undrawn, and which background. Refuse where that is unclear."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,20 +8,25 @@ from pathlib import Path
 
 import numpy as np
 
-from segwright.data.case import Dataset
+from segwright.data.case import Case, Dataset
 from segwright.data.description import Description, name_key
-from segwright.data.labels.conventions import SampledLabel, are_strokes, fullest_slices, sample_labels, values_touch
+from segwright.data.labels import outlines
+from segwright.data.labels.conventions import sample_labels
 from segwright.data.labels.files import read_label_file
-from segwright.data.labels.objects_or_classes import numbers_objects
-from segwright.data.labels.values import unique_values, value_name
-from segwright.data.scribbles import IGNORED, Scribbles, find_drawn_slices, find_nearest_values
+from segwright.data.labels.scribble_evidence import Drawings
+from segwright.data.labels.values import value_name
+from segwright.data.scribbles import IGNORED, Scribbles, read_scribble_keys
 from segwright.errors import Faults, InputError, format_list
 from segwright.logs import log
-from segwright.volumes.box import Array
+from segwright.volumes.formats.names import outline_format
 
-_CLEAR_FRACTION = 0.85
 _BACKGROUND_NAMES = ("background", "bg")
-_NAME_THEM = 'Name the values in dataset.json: {"labels": {"background": 1, "cell": 2}}.'
+_PLACEHOLDER = re.compile(r"(label|class|segment)?[ _-]?\d+", re.IGNORECASE)  # a name that may stand for background
+_CHOICES = (
+    'Say what is drawn, in dataset.json. If one value is background: {"labels": {"background": VALUE}}. If none is: '
+    '{"whole": "slices"} for slices that are drawn completely, {"whole": "regions"} for some complete regions, or '
+    '{"objects": true} for complete objects with ids. Otherwise draw some background.'
+)
 
 
 def open_scribbles(dataset: Dataset, folder: Path, faults: Faults, *, are_objects: bool | None) -> Dataset:
@@ -28,52 +34,62 @@ def open_scribbles(dataset: Dataset, folder: Path, faults: Faults, *, are_object
 
     `are_objects` is None if the task is still to be inferred.
     """
+    sparse = {name: case for name, case in dataset.cases.items() if folder in case.label.parents}
+    keys = read_scribble_keys(dataset.root)
+    are_objects = keys.objects or are_objects
+    outlined = [case.label for case in sparse.values() if outline_format(case.label)]
+    if outlined and are_objects is None:
+        are_objects = outlines.are_objects(outlined)
     description = replace(dataset.description, overlap=False)
-    are_objects = description.object_masks or are_objects
+    if outlined and not are_objects:
+        description = _number_outlined_background(description)
+
     counts = {}
-    for name, case in dataset.cases.items():
+    for name, case in sparse.items():
         with faults.collect():
-            counts[name] = _count_values(read_label_file(case.label, description, threshold=None).array)
+            values, voxels = np.unique_counts(read_label_file(case.label, description, threshold=None).array)
+            counts[name] = dict(zip(values.tolist(), voxels.tolist(), strict=True))
     undrawn = description.ignore
-    if undrawn is None:
-        undrawn = _find_undrawn({dataset.cases[name].label: values for name, values in counts.items()}, folder)
-    blank = {name: dataset.cases[name].images for name, values in counts.items() if values.keys() == {undrawn}}
+    if outlined or undrawn is None:
+        undrawn = 0 if outlined else _find_undrawn({sparse[name].label: each for name, each in counts.items()}, folder)
+    blank = {name: sparse[name].images for name, values in counts.items() if values.keys() == {undrawn}}
     cases = {name: case for name, case in dataset.cases.items() if name not in blank}
-    if not cases:
+    drawn = {value for values in counts.values() for value in values} - {undrawn}
+    if not drawn:
         raise InputError(f"{folder}: nothing is drawn in it. Draw some strokes on each class, and on the background.")
 
     named = [values[0] for name, values in description.classes.items() if name_key(name) in _BACKGROUND_NAMES]
-    drawn = {value for values in counts.values() for value in values} - {undrawn}
-    sample = sample_labels([(case.label, None) for case in cases.values()], replace(description, ignore=None))
+    background = named[0] if named else 0
+    classes = {name: each for name, each in description.classes.items() if each[0] not in (undrawn, background)}
+    drawings = Drawings([sparse[name] for name in counts if name not in blank], description, undrawn, background)
+    description = replace(description, classes=classes)
+    if are_objects is None:
+        are_objects = drawings.number_objects(description)
+    whole = "regions" if outlined else keys.whole
     scribbles = Scribbles(
-        folder, undrawn, named[0] if named else 0, whole_objects=bool(are_objects), are_objects=bool(are_objects)
+        folder, undrawn, background, whole == "slices", whole == "regions" or are_objects, are_objects
     )
-    if scribbles.background not in drawn:
-        scribbles = _infer_background(scribbles, sample, description, drawn, are_objects)
-    elif are_objects is None and _show_objects(sample, scribbles, description):
-        scribbles = replace(scribbles, whole_objects=True, are_objects=True)
-    log.info("%s: %s is undrawn, and the background is %s.", folder, value_name(undrawn), _describe(scribbles))
+    if not whole and background not in drawn:
+        meant = {each[0] for name, each in classes.items() if not _PLACEHOLDER.fullmatch(name)}
+        scribbles = _infer_background(scribbles, drawings, drawn, are_named=bool(named) or drawn <= meant)
+        classes = {name: each for name, each in classes.items() if each[0] != scribbles.background}
+    log.info("%s: %s is undrawn, and the background is %s.", folder, value_name(undrawn), _describe(scribbles, drawn))
 
-    special = ((undrawn,), (scribbles.background,))
-    classes = {name: values for name, values in description.classes.items() if values not in special}
     description = replace(description, classes=classes, ignore=IGNORED, scribbles=scribbles)
-    dense = [(case.dense_label, None) for case in cases.values() if case.dense_label]
-    for label in sample_labels(dense, description) if not scribbles.are_objects else ():
-        if not label.values <= drawn - {scribbles.background} | {0}:
-            raise InputError(
-                f"{label.path}: holds {format_list(sorted(label.values))}, but the classes in {folder} are "
-                f"{format_list(sorted(drawn - {scribbles.background}))}. Give a class one value in both, and draw each."
-            )
+    if not are_objects:
+        _require_same_classes(list(cases.values()), description, drawn - {scribbles.background})
     groups = {name: group for name, group in dataset.groups.items() if name in cases}
-    images = {**dataset.unlabelled_images, **blank}
+    images = dataset.unlabelled_images | blank
     return replace(dataset, cases=cases, groups=groups, description=description, unlabelled_images=images)
 
 
-def _count_values(mask: Array) -> dict[int, int]:
-    values = unique_values(mask)
-    if len(values) > 8:
-        return dict(zip(*(each.tolist() for each in np.unique(mask, return_counts=True)), strict=True))
-    return {value: int(np.count_nonzero(mask == value)) for value in values}
+def _number_outlined_background(description: Description) -> Description:
+    """Return the description with a value for the outlines that are named as background, since 0 is undrawn."""
+    if 0 not in description.named.values():
+        return description
+    value = max(description.values, default=0) + 1
+    named = {name: number or value for name, number in description.named.items()}
+    return replace(description, named=named, classes=description.classes | {"background": (value,)})
 
 
 def _find_undrawn(counts: Mapping[Path, Mapping[int, int]], folder: Path) -> int:
@@ -87,85 +103,45 @@ def _find_undrawn(counts: Mapping[Path, Mapping[int, int]], folder: Path) -> int
         if fraction <= 0.5:
             raise InputError(
                 f"{path}: {value_name(undrawn)} fills {fraction:.0%} of it, but the value for undrawn must fill most "
-                'of every file. Use one value in all, or name it in dataset.json: {"labels": {"ignore": 255}}.'
+                'of every file. Use one value in all, or name it in dataset.json: {"labels": {"ignore": 255}}. '
+                "A complete mask belongs in labels/."
             )
     return undrawn
 
 
-def _infer_background(
-    scribbles: Scribbles,
-    sample: Sequence[SampledLabel],
-    description: Description,
-    drawn: set[int],
-    objects: bool | None,
-) -> Scribbles:
+def _infer_background(scribbles: Scribbles, drawings: Drawings, drawn: set[int], *, are_named: bool) -> Scribbles:
     """Return the conventions of files in which no drawn value is declared as background, or is 0."""
-    folder = scribbles.folder
-    stacks = [fullest_slices(label.volume.array[0], scribbles.undrawn) for label in sample]
-    are_thin = all(are_strokes(stacks, value) for value in list(drawn)[:16])
-    are_named = drawn <= description.values
-    if objects or (objects is None and not are_thin and _show_objects(sample, scribbles, description)):
-        whole_slices = _lie_in_slices(sample, scribbles.undrawn)
-        return replace(scribbles, whole_objects=True, are_objects=True, whole_slices=whole_slices)
-    outermost = None if are_named or len(drawn) < 2 else _find_outermost(stacks, scribbles.undrawn)
-    are_regions = not are_thin and (len(drawn) == 1 or are_named or values_touch(stacks, scribbles.undrawn))
-    fills_border = outermost is not None and np.mean([np.mean(_take_border(s) == outermost) for s in stacks]) > 0.05
-    if are_regions and not fills_border:
-        whole_slices = _lie_in_slices(sample, scribbles.undrawn)
-        return replace(scribbles, whole_slices=whole_slices, whole_objects=not whole_slices)
+    if scribbles.are_objects:
+        return replace(scribbles, whole_slices=drawings.lie_in_slices())
+    outermost = None if are_named or len(drawn) < 2 else drawings.find_outermost()
     if outermost is not None:
+        message = "%s: %s is taken for background, since it lies around the others. Name it so in dataset.json."
+        log.warning(message, scribbles.folder, value_name(outermost))
         return replace(scribbles, background=outermost)
+    whole_slices = drawings.lie_in_slices()
+    may_hold_background = len(drawn) > 1 and not are_named and not whole_slices
+    if not may_hold_background and not drawings.are_strokes() and drawings.follow_edges():
+        return replace(scribbles, whole_slices=whole_slices, whole_objects=not whole_slices)
     values = format_list(map(value_name, sorted(drawn)))
-    if len(drawn) == 1 or are_named:
-        raise InputError(f"{folder}: has strokes of {values}, but none of background. Draw some. {_NAME_THEM}")
-    raise InputError(f"{folder}: it is unclear which of {values} is the background. {_NAME_THEM}")
+    raise InputError(f"{scribbles.folder}: holds {values}, and it is unclear what the background is. {_CHOICES}")
 
 
-def _show_objects(sample: Sequence[SampledLabel], scribbles: Scribbles, description: Description) -> bool:
-    """Return whether the drawn values number objects. Strokes never do."""
-    stacks = [fullest_slices(label.volume.array[0], scribbles.undrawn) for label in sample]
-    special = {scribbles.undrawn, scribbles.background}
-    values = sorted(frozenset().union(*(label.values for label in sample)) - special)
-    if all(are_strokes(stacks, value) for value in values[:16]):
-        return False
-    masks = [label.volume.holding(label.volume.array * ~np.isin(label.volume.array, [*special])) for label in sample]
-    plain = [
-        replace(label, volume=mask, values=label.values - special | {0})
-        for label, mask in zip(sample, masks, strict=True)
-    ]
-    classes = {name: values for name, values in description.classes.items() if values[0] not in special}
-    return numbers_objects(plain, replace(description, classes=classes, ignore=None))
+def _require_same_classes(cases: Sequence[Case], description: Description, drawn: set[int]) -> None:
+    assert description.scribbles
+    folder = description.scribbles.folder
+    paths = [path for case in cases for path in (case.label, case.dense_label) if path and folder not in path.parents]
+    for label in sample_labels([(path, None) for path in paths], description):
+        if not label.values <= {0, *drawn, *description.values}:
+            raise InputError(
+                f"{label.path}: holds {format_list(sorted(label.values))}, but the classes in {folder} are "
+                f"{format_list(sorted(drawn))}. Give a class one value in both, and name each in dataset.json."
+            )
 
 
-def _lie_in_slices(sample: Sequence[SampledLabel], undrawn: int) -> bool:
-    """Return whether nearly all that is drawn lies in single slices of volumes."""
-    inside = 0
-    total = 0
-    for label in sample:
-        is_drawn = label.volume.array[0] != undrawn
-        total += int(is_drawn.sum())
-        for axis in range(3) if is_drawn.ndim == 3 and min(is_drawn.shape) > 2 else ():
-            inside += int(np.moveaxis(is_drawn, axis, 0)[find_drawn_slices(is_drawn, axis)].sum())
-    return bool(inside > _CLEAR_FRACTION * total)
-
-
-def _find_outermost(stacks: Sequence[Array], undrawn: int) -> int | None:
-    """Return the value whose strokes are the nearest along nearly all of the images' borders."""
-    planes = [plane for stack in stacks for plane in stack if len(unique_values(plane)) > 2]
-    votes: Counter[int] = Counter()
-    for plane in planes:
-        votes.update(_take_border(find_nearest_values(plane, plane != undrawn, (1, 1))).tolist())
-    return next((value for value, count in votes.items() if count > _CLEAR_FRACTION * votes.total()), None)
-
-
-def _take_border(planes: Array) -> Array:
-    return np.concatenate([planes[..., [0, -1], :].ravel(), planes[..., [0, -1]].ravel()])
-
-
-def _describe(scribbles: Scribbles) -> str:
-    if scribbles.whole_slices:
-        return "the rest of each slice that is drawn on"
-    drawn = f"drawn as {value_name(scribbles.background)}"
-    if not scribbles.whole_objects:
-        return drawn
-    return "a rim around each drawn object" + (f", and what is {drawn}" * (scribbles.background != scribbles.undrawn))
+def _describe(scribbles: Scribbles, drawn: set[int]) -> str:
+    parts = {
+        f"drawn as {value_name(scribbles.background)}": scribbles.background in drawn,
+        "the rest of each slice that is drawn on": scribbles.whole_slices,
+        "a rim around each drawn object": scribbles.whole_objects and not scribbles.whole_slices,
+    }
+    return ", and ".join(text for text, applies in parts.items() if applies)

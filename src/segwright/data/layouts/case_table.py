@@ -55,14 +55,18 @@ def read_table_cases(path: Path, description: Description, faults: Faults) -> tu
         raise InputError(f"{path}: has no column named label. Add one with the path of each case's mask.")
     names = _name_rows(table, faults)
     cases = {}
+    unlabelled = {}
     for number, name in names.items():
         with faults.collect():
             images = _find_images(table, number, columns)
-            cases[name] = Case(name, images, _find_file(table, number, labels[number], "label"))
+            if labels[number] or not any(labels.values()):
+                cases[name] = Case(name, images, _find_file(table, number, labels[number], "label"))
+            else:
+                unlabelled[name] = images
     groups = {}
     with faults.collect():
         groups = read_group_column(table, names, cases)
-    return FoundCases(cases, groups), description
+    return FoundCases(cases, groups, unlabelled_images=unlabelled), description
 
 
 def read_table_images(path: Path, faults: Faults, namings: Sequence[Sequence[str]] = ()) -> dict[str, tuple[Path, ...]]:

@@ -7,8 +7,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from segwright.data.case import Case, Dataset, FoundCases, require_plain_name
 from segwright.data.description import Description, read_description
 from segwright.data.labels.named_masks import detect_object_masks, name_classes, needs_grid
@@ -21,11 +19,10 @@ from segwright.data.layouts.dicom_series import scan_archive
 from segwright.data.layouts.label_files import find_loose_labels, list_outlines
 from segwright.data.layouts.mask_detection import rename_after_images, strip_kind
 from segwright.data.naming import group_channels, index_by_stem, list_entries, order_numbered_channels, split_channel
-from segwright.data.scribbles import FOLDER
+from segwright.data.scribbles import FOLDER, read_scribble_keys
 from segwright.data.table import read_groups
 from segwright.errors import Faults, InputError, format_list
 from segwright.logs import log
-from segwright.storage.text import read_json_as
 from segwright.volumes.formats import CONTAINER_FORMATS
 from segwright.volumes.formats.names import (
     CELLPOSE_ENDING,
@@ -44,13 +41,6 @@ _FOLDER_PAIRS = (("images", "labels"), ("imagestr", "labelstr"), ("images", "mas
 _LABEL_WORD = re.compile("(label|mask|seg|segmentation|gt)s?", re.IGNORECASE)
 
 
-class _ScribbleKeys(BaseModel, defer_build=True):
-    """What `dataset.json` may declare beside `scribbles/`."""
-
-    image_folder: str | None = None  # in place of `images/`
-    objects: bool = False  # whether the values number objects
-
-
 def find_dataset(
     data: Path,
     faults: Faults | None = None,
@@ -59,23 +49,22 @@ def find_dataset(
     learnt: Collection[str] = (),
     selection: Sequence[str] = (),
     scribbles: Path | None = None,
+    prefers_scribbles: bool = False,
 ) -> Dataset:
     """Return the data set in a folder or a table. If `faults` is passed, invalid cases are added to it and skipped.
 
     `object_masks` allows a case's folder of masks to hold one file for each object, and not for each class.
     `learnt` are the classes of a run that is resumed, and `selection` is the setting `structures`. With
-    `scribbles`, the labels are those in that folder.
+    `scribbles`, the labels in that folder count too.
     """
     errors = Faults() if faults is None else faults
-    dataset = find_cases(data, errors, selection, scribbles)
+    dataset = find_cases(data, errors, selection, scribbles, prefers_scribbles=prefers_scribbles)
     description = dataset.description
     labels = {name: case.label for name, case in dataset.cases.items()}
     if object_masks and not selection:
         with errors.collect():
             images = {case.label: case.images[0] for case in dataset.cases.values()}
             description = detect_object_masks(description, images)
-        if scribbles and _read_scribble_keys(data).objects:
-            description = replace(description, object_masks=True)
     if dataset.cases:
         description = name_classes(description, labels.values(), errors, learnt, selection)
     with errors.collect():
@@ -91,7 +80,14 @@ def apply_drawn_classes(dataset: Dataset) -> Dataset:
     return replace(dataset, cases={name: replace(case, drawn=drawn.get(name)) for name, case in dataset.cases.items()})
 
 
-def find_cases(data: Path, faults: Faults, selection: Sequence[str] = (), scribbles: Path | None = None) -> Dataset:
+def find_cases(
+    data: Path,
+    faults: Faults,
+    selection: Sequence[str] = (),
+    scribbles: Path | None = None,
+    *,
+    prefers_scribbles: bool = False,
+) -> Dataset:
     """Return the cases in a folder or a table, with a description that has only what the data set declares."""
     if not (is_table(data) or data.is_dir() or (data.is_file() and outline_format(data) == "coco")):
         raise InputError(f"{data}: is not a folder or a table. Give a folder that holds images/ and labels/.")
@@ -100,7 +96,7 @@ def find_cases(data: Path, faults: Faults, selection: Sequence[str] = (), scribb
     with faults.collect():
         description = read_description(root)
     if scribbles:
-        found = _pair_scribbles(scribbles, faults)
+        found = _pair_scribbles(scribbles, faults, prefers_scribbles=prefers_scribbles)
     else:
         found, description = _read_layout(data, description, faults, selection)
 
@@ -129,26 +125,27 @@ def find_cases(data: Path, faults: Faults, selection: Sequence[str] = (), scribb
 
 
 def find_scribbles(data: Path, is_wanted: bool | None) -> Path | None:
-    """Return the folder `scribbles/` if it trains: where it is wanted, and by default where no other labels are."""
+    """Return `scribbles/` if it trains: where it is wanted, and by default if `labels/` lacks a case of it."""
     folder = _find_folders(data).get(FOLDER) if data.is_dir() else None
     folder = folder if folder and _find_scribbled_images(data) else None
     if is_wanted and not folder:
         raise InputError(f"{data}: has no folders images/ and scribbles/, which the setting scribbles is for.")
-    if is_wanted is None and folder and find_image_and_label_folders(data):
+    dense = _list_dense_labels(data) if folder and is_wanted is None else {}
+    if folder and dense and all(name in dense for name in rename_after_images(list_labels(folder, Faults()), dense)):
         log.info("%s trains on its dense labels. --set scribbles=true picks the scribbles.", data)
         return None
     return None if is_wanted is False else folder
 
 
-def _read_scribble_keys(root: Path) -> _ScribbleKeys:
-    path = root / "dataset.json"
-    remedy = "image_folder is a path, and objects is true or false."
-    return read_json_as(path, _ScribbleKeys, remedy) if path.exists() else _ScribbleKeys()
+def _list_dense_labels(root: Path) -> dict[str, Path]:
+    folders = _find_folders(root)
+    folder = folders.get("labels") or folders.get("masks")
+    return list_labels(folder) if folder and any(folder.glob("[!.]*")) else {}
 
 
 def _find_scribbled_images(root: Path) -> Path | None:
     """Return the folder that `dataset.json` names, or else `images/`."""
-    named = _read_scribble_keys(root).image_folder
+    named = read_scribble_keys(root).image_folder
     if named is None:
         return _find_folders(root).get("images")
     folder = (root / named).resolve()
@@ -157,20 +154,19 @@ def _find_scribbled_images(root: Path) -> Path | None:
     return folder
 
 
-def _pair_scribbles(folder: Path, faults: Faults) -> FoundCases:
-    images = _find_scribbled_images(folder.parent)
-    assert images
-    found = _pair_folders(images, folder, faults)
-    dense = find_image_and_label_folders(folder.parent)
-    labels = rename_after_images(list_labels(dense[1], faults), found.cases) if dense else {}
-    missing = sorted(found.cases.keys() - labels.keys())
-    if dense and missing:
-        log.warning(
-            "%s has no label for %s, so all cases are scored on their scribbles.", dense[1], format_list(missing)
-        )
-    if missing:
-        return found
-    return replace(found, cases={name: replace(case, dense_label=labels[name]) for name, case in found.cases.items()})
+def _pair_scribbles(folder: Path, faults: Faults, *, prefers_scribbles: bool) -> FoundCases:
+    """Return the cases that have scribbles, dense labels or both. Scribbles that are preferred are scored on those."""
+    image_folder = _find_scribbled_images(folder.parent)
+    assert image_folder
+    images = index_by_stem(list_entries(image_folder), faults)
+    sparse = rename_after_images(list_labels(folder, faults), images)
+    dense = rename_after_images(_list_dense_labels(folder.parent), images)
+    found = _pair(images, dense | sparse if prefers_scribbles else sparse | dense, folder.parent, faults)
+    if dense and not dense.keys() >= found.cases.keys():
+        count = sum(folder in case.label.parents for case in found.cases.values())
+        log.info("%d case(s) train on scribbles, and %d on dense labels.", count, len(found.cases) - count)
+    cases = {name: replace(case, dense_label=dense.get(name)) for name, case in found.cases.items()}
+    return replace(found, cases=cases)
 
 
 def _find_folders(root: Path) -> dict[str, Path]:

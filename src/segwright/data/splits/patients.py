@@ -32,7 +32,7 @@ def group_by_patient(dataset: Dataset, data: Path) -> Dataset:
         return replace(dataset, parts=parts, groups=groups)
     if len(dataset.cases) < 2:
         return dataset
-    listed = _read_table_patients(dataset, data)
+    listed = read_table_patients(dataset, data)
     if dataset.groups:
         if len({(patient, dataset.groups[name]) for name, patient in listed.items()}) == len(set(listed.values())):
             return dataset
@@ -50,7 +50,7 @@ def group_by_patient(dataset: Dataset, data: Path) -> Dataset:
 
 def find_patient_ids(dataset: Dataset, data: Path) -> Patients:
     """Return the explicit patient IDs from the table, DICOM headers or names, to compare with other data sets."""
-    return _parse_explicit_patients(dataset) | _read_dicom_patients(dataset) | _read_table_patients(dataset, data)
+    return _parse_explicit_patients(dataset) | _read_dicom_patients(dataset) | read_table_patients(dataset, data)
 
 
 def group_cases(dataset: Dataset, sources: Mapping[str, Patients]) -> Dataset:
@@ -108,7 +108,8 @@ def _drop_unknown(patients: Patients) -> Patients:
     return {name: patient for name, patient in patients.items() if not _NO_PATIENT.fullmatch(patient)}
 
 
-def _read_table_patients(dataset: Dataset, data: Path) -> Patients:
+def read_table_patients(dataset: Dataset, data: Path) -> Patients:
+    """Return the patients that a table gives for the data set's cases."""
     path = data if is_table(data) else dataset.root / "cases.csv"
     table = read_table(path, _PATIENT_COLUMN.fullmatch) if path.is_file() else None
     if table is None:
