@@ -61,6 +61,12 @@ benchmark-blocks benchmark-checks benchmark-designing benchmark-ideas benchmark-
 benchmark-review: .venv/has-dev
 	$(BIN)/python benchmarks/review.py build/accuracy
 
+benchmark-magnification benchmark-painting: benchmark-%: .venv/has-dev
+	$(BIN)/python benchmarks/$*.py build/$* $(SETS)
+
+benchmark-few_labels: .venv/has-dev
+	$(BIN)/python benchmarks/few_labels.py build/few_labels $(RUN)
+
 benchmark-accuracy: .venv/has-dev
 	$(BIN)/python benchmarks/accuracy.py build/accuracy $(SETS)
 

@@ -57,7 +57,7 @@ def appearances(path: Path) -> dict[str, Appearance]:
 def is_warned(images: Sequence[Appearance], seen: TrainingDistribution, word: str, *, states_spacing: bool) -> bool:
     with record_log(instead=True) as notes, pool_warnings():
         for number, image in enumerate(images):
-            warn_of_unusual_appearance(image, seen, [], number, states_spacing=states_spacing)
+            warn_of_unusual_appearance(image, seen, [], number, has_scale=states_spacing)
     return any(word in warning for warning in notes.warnings)
 
 

@@ -2,6 +2,8 @@
 
 import importlib
 import shutil
+import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -38,3 +40,15 @@ def test_a_command_names_the_extra_that_it_lacks(command, tmp_path, monkeypatch,
 def test_the_keras_adapter_names_its_extra():
     with pytest.raises(ImportError, match=r"pip install 'segwright\[keras\]'"):
         importlib.import_module("segwright.keras")
+
+
+def test_plain_nifti_and_tiff_need_none_of_the_libraries_that_the_gpu_kit_lacks(tmp_path):
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(["imagecodecs", "pydicom", "zarr"]))
+import numpy, segwright
+for path in sys.argv[1:]:
+    segwright.Volume.from_spacing(numpy.ones((1, 3, 4, 5), "uint8")).save(path)
+    assert segwright.read(path).array.sum() == 60
+"""
+    subprocess.run([sys.executable, "-c", code, tmp_path / "a.nii", tmp_path / "a.tif"], check=True)

@@ -132,7 +132,7 @@ def test_a_table_gives_channels_groups_and_names_by_folder(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("image,label\na.png,\nx.png,a.png", "(?s)row 2 has no label.*row 3 names 'x.png', which does not exist"),
+        ("image,label\n,a.png\nx.png,a.png", "(?s)row 2 has no image.*row 3 names 'x.png', which does not exist"),
         ("case,image,label\n1,a.png,a.png\n1,b.png,b.png", "rows 2 and 3 are both the case '1'"),
         ("case,image,label\n../up,a.png,a.png", "needs a plain name"),
         ("image,label,mask\na.png,a.png,a.png", "two columns named label or mask"),

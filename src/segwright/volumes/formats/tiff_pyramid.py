@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import imagecodecs
 import numpy as np
 import tifffile
 
@@ -78,4 +77,6 @@ class _Pyramid:
 
 
 def _compress(tile: Array) -> bytes:
+    import imagecodecs
+
     return bytes(imagecodecs.deflate_encode(tile.tobytes(), level=_COMPRESSION_LEVEL))
