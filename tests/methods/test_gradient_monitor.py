@@ -58,6 +58,16 @@ def test_two_heads_give_three_entries_and_no_gradient_is_missing(caplog):
     assert "unused missing" in caplog.text
 
 
+def test_a_layer_whose_output_is_a_view_that_changes_in_place_is_not_taken_for_the_last():
+    class Turned(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)[None]
+
+    loop, reports = watched(nn.Sequential(nn.Linear(2, 2), Turned(2, 2), nn.ReLU(inplace=True), nn.Linear(2, 1)))
+    loop.run(pace_by_steps(1))
+    assert list(reports[0].measured["gradients"]) == ["0", "3"]
+
+
 def test_the_layers_are_found_again_when_the_model_changes():
     loop, reports = watched(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), every=1)
     loop.run(pace_by_steps(1))

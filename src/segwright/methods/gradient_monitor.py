@@ -98,7 +98,8 @@ class _GradientPlugin(MethodPlugin):
                     report.histograms[f"gradients/{name}"] = _subsample_abs(gradient)
 
     def _record_output(self, name: str, layer: nn.Module, inputs: object, output: Any) -> None:
-        self._output_nodes[name] = getattr(output, "grad_fn", None)
+        base = getattr(output, "_base", None)  # a view's own node leaves the graph if the view is changed in place
+        self._output_nodes[name] = getattr(output if base is None else base, "grad_fn", None)
 
 
 def _subsample_abs(values: Tensor) -> Tensor:

@@ -173,7 +173,8 @@ class AppearanceModel(Config):
         )
         highest = np.percentile(list(map(model.weigh_evidence, images)), 99.5, axis=0, method="higher")
         zoom_threshold = _MIN_EVIDENCE * (1 + 20 / len(images))  # a few images show little of how sizes vary
-        needed = np.maximum(highest + 1, [_MIN_EVIDENCE, zoom_threshold, zoom_threshold]).round(1).tolist()
+        inversion_threshold = _MIN_EVIDENCE * (1 + 2 / len(images))
+        needed = np.maximum(highest + 1, [inversion_threshold, zoom_threshold, zoom_threshold]).round(1).tolist()
         needed_by_most = round(_MIN_EVIDENCE / 2 + (zoom_threshold - _MIN_EVIDENCE) / 3, 1)
         return model.model_copy(update={"needed": tuple(needed), "needed_by_most": needed_by_most})
 
