@@ -211,7 +211,7 @@ def test_cross_validation_scores_every_case_and_filters_what_it_should(command, 
     assert (sorted(scores["cases"]), scores["largest_only"], len(scores["folds"])) == (["0", "1", "2"], ["1"], 3)
     assert scores["folds"][0] == segwright.evaluate(run / "fold_0/validation", tmp_path)["mean"]["dice"]
     assert "Only the largest part of 1" in (run / "report.html").read_text()
-    assert [len(segwright.load(run, folds=folds).ensemble.weights) for folds in (None, [0, 2])] == [3, 2]
+    assert [len(segwright.load(run, folds=folds).ensemble.weights) for folds in (None, [0, 2], 0)] == [3, 2, 1]
     specks = [
         (segwright.load(run, postprocessing=on).predict(tmp_path / "images/0.png").array[0, :6, :6] == 1).any()
         for on in (True, False)

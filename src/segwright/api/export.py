@@ -26,7 +26,7 @@ def export(
     file: PathLike,
     *,
     checkpoint: str | None = None,
-    folds: Sequence[int | str] | None = None,
+    folds: int | str | Sequence[int | str] | None = None,
     network: Network | None = None,
     authors: str | Sequence[str] = (),
     license: str | None = None,

@@ -23,7 +23,7 @@ def load(
     *,
     checkpoint: str | None = None,
     device: str = "auto",
-    folds: Sequence[int | str] | None = None,
+    folds: int | str | Sequence[int | str] | None = None,
     postprocessing: bool = True,
     network: Network | None = None,
 ) -> Model:
@@ -34,10 +34,11 @@ def load(
             ensemble.
         checkpoint: `final`, `best` or `latest`. By default `final`, or `latest` for an unfinished run.
         device: `auto`, `cpu`, `mps`, `cuda` or `cuda:N`.
-        folds: The folds of a cross-validation or an nnU-Net model to average. By default, all.
+        folds: The fold or folds of a cross-validation or an nnU-Net model to average. By default, all.
         postprocessing: Apply the postprocessing that was chosen for the model, if any.
         network: The custom network, if the model was trained with one.
     """
+    folds = [folds] if isinstance(folds, int | str) else folds
     parts = list_models(model)
     paths = [part for part in parts if not isinstance(part, Model)]
     if len(paths) == len(parts):

@@ -59,7 +59,7 @@ def predict(
     config: PathLike | Sequence[PathLike] | None = None,
     settings: Mapping[str, Any] | None = None,
     checkpoint: str | None = None,
-    folds: Sequence[int | str] | None = None,
+    folds: int | str | Sequence[int | str] | None = None,
     postprocessing: bool = True,
     network: Network | None = None,
     device: str = "auto",

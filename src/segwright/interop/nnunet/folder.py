@@ -53,8 +53,7 @@ class ModelFolder:
 
 def find_folder(path: Path, folds: Folds, checkpoint: str | None) -> ModelFolder | None:
     """Return the nnU-Net model for a model folder, a fold, a checkpoint or a parent folder, or else None."""
-    given = [folds] if isinstance(folds, int | str) else folds or ()
-    chosen = [str(fold).lower().removeprefix("fold_") for fold in given]
+    chosen = [str(fold).lower().removeprefix("fold_") for fold in folds or ()]
     name = f"checkpoint_{checkpoint}.pth" if checkpoint in _CHECKPOINTS else checkpoint or "checkpoint_final.pth"
     if path.is_file() and path.name == "plans.json":
         path = path.parent
