@@ -72,7 +72,10 @@ def their_plans(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "preset"),
-    list(product(SETS, PLANNERS)),
+    [
+        pytest.param(name, preset, marks=[pytest.mark.slow] * preset.endswith(("-l", "-xl")))
+        for name, preset in product(SETS, PLANNERS)
+    ],
 )
 def test_plans_equal_nnunets_on_real_data(command, their_plans, shared, tmp_path, name, preset):
     options = ("--steps", 5000, "--fold", "all", "--set", f"preset={preset}")

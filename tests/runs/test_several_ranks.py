@@ -53,7 +53,7 @@ def test_two_ranks_under_torchrun_train_as_one_process(command, arguments, tmp_p
     torch.testing.assert_close(two, one, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_rank_that_dies_ends_the_other_and_one_process_resumes(command, arguments, tmp_path, victim):
     run = tmp_path / "run"
     words = [sys.executable, "-m", "segwright", *arguments, "-o", run, "--device", "cpu:0,1", "--steps", "9000"]
