@@ -73,7 +73,7 @@ def their_plans(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "preset"),
     [
-        pytest.param(name, preset, marks=[pytest.mark.slow] * preset.endswith(("-l", "-xl")))
+        pytest.param(name, preset, marks=[pytest.mark.slow] * ("resenc" in preset and name != "mr-brats"))
         for name, preset in product(SETS, PLANNERS)
     ],
 )
