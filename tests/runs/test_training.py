@@ -132,7 +132,8 @@ def test_other_plans_learn_too(data, settings):
 
 @pytest.mark.integration
 @pytest.mark.parametrize(
-    ("name", "classes", "least"), [("hippocampus", ["Anterior", "Posterior"], 0.6), ("cxr-lungs", ["255"], 0.75)]
+    ("name", "classes", "least"),
+    [pytest.param("hippocampus", ["Anterior", "Posterior"], 0.6, marks=pytest.mark.slow), ("cxr-lungs", ["255"], 0.75)],
 )
 def test_real_data_is_learnt_in_100_steps(shared, tmp_path, name, classes, least):
     segwright.train(shared / name, tmp_path, steps=100, quiet=True)
