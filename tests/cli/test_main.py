@@ -119,7 +119,7 @@ def test_the_demo_scores_a_slab_that_it_did_not_see(command, tmp_path):
     assert float(re.search(r"mean +([\d.]+)", result.out)[1]) > 0.6
     assert Image.open(re.search(r"Picture: (.*)", result.out)[1]).width > 500
     record = json.loads((tmp_path / "run.json").read_text())
-    (mask,) = (tmp_path / "predictions").glob("*.nii.gz")
+    (mask,) = (path for path in (tmp_path / "predictions").glob("[!.]*") if path.name != "volumes.csv")
     assert mask.name.removesuffix(".nii.gz") not in record["train"] + record["validation"]
 
 
